@@ -1,0 +1,5 @@
+"""Attention between channels, from a Gram matrix over the tokens."""
+
+from .reference import channel_attention, channel_attention_levels
+
+__all__ = ["channel_attention", "channel_attention_levels"]

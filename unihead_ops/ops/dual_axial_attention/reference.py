@@ -1,0 +1,97 @@
+"""Dual-axial attention in plain eager PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def dual_axial_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    stripe: int = 1,
+    cab_weight: Tensor | None = None,
+    cab_bias: Tensor | None = None,
+) -> Tensor:
+    """The eager form of `unihead_ops.dual_axial_attention`."""
+    if scale is None:
+        scale = q.shape[-1] ** -0.5
+    q_columns, q_rows = q.unbind(3)
+    k_columns, k_rows = k.unbind(3)
+    transposed = (x.transpose(1, 2) for x in (q_columns, k_columns, v))
+    columns = _row_attention(*transposed, scale=scale, stripe=stripe).transpose(1, 2)
+    rows = _row_attention(q_rows, k_rows, v, scale=scale, stripe=stripe)
+    out = torch.stack([columns, rows], dim=3)
+    if cab_weight is None:
+        return out
+    return out + _cross_axis_aggregation(v, cab_weight, cab_bias).view(out.shape)
+
+
+def dual_axial_attention_levels(
+    qkv: Tensor,
+    sizes: Sequence[int],
+    *,
+    scale: float | None = None,
+    stripe: int = 1,
+    cab_weight: Tensor | None = None,
+    cab_bias: Tensor | None = None,
+) -> Tensor:
+    """The eager form of the operator over all of a pyramid's levels."""
+    shapes = list(zip(sizes[::2], sizes[1::2], strict=True))
+    levels = qkv.split([height * width for height, width in shapes], dim=1)
+    outputs = [
+        dual_axial_attention(
+            *split_projection(level.unflatten(1, shape)),
+            scale=scale,
+            stripe=stripe,
+            cab_weight=cab_weight,
+            cab_bias=cab_bias,
+        ).flatten(1, 2)
+        for level, shape in zip(levels, shapes, strict=True)
+    ]
+    return torch.cat(outputs, dim=1)
+
+
+def split_projection(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """View `(…, 5, heads, D)` as q, k and v.
+
+    The five are column queries, column keys, row queries, row keys and values.
+    """
+    qk, v = qkv.split([4, 1], dim=-3)
+    q, k = qk.unflatten(-3, (2, 2)).unbind(-3)
+    return q, k, v.squeeze(-3)
+
+
+def _row_attention(q: Tensor, k: Tensor, v: Tensor, *, scale: float, stripe: int) -> Tensor:
+    """Attention within each group of `stripe` rows of `(B, H, W, heads, D)` tensors."""
+    batch, height, width, heads, head_size = q.shape
+    groups, leftover = divmod(height, stripe)
+    if leftover:
+        last = _row_attention(*(x[:, -leftover:] for x in (q, k, v)), scale=scale, stripe=leftover)
+        rest = _row_attention(*(x[:, :-leftover] for x in (q, k, v)), scale=scale, stripe=stripe)
+        return torch.cat([rest, last], dim=1)
+
+    grouped = (batch, groups, stripe * width, heads, head_size)
+    queries, keys, values = (x.reshape(grouped).transpose(2, 3) for x in (q, k, v))
+    weights = ((queries * scale) @ keys.transpose(-1, -2)).softmax(dim=-1)
+    return (weights @ values).transpose(2, 3).reshape(q.shape)
+
+
+def _cross_axis_aggregation(v: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Both axes' depthwise convolutions of `v`, as `(B, H, W, 2, heads·D)`."""
+    image = v.flatten(3).permute(0, 3, 1, 2)
+    maps = [
+        F.conv2d(
+            image,
+            weight[axis, :, None].to(v.dtype),
+            None if bias is None else bias[axis].to(v.dtype),
+            padding=1,
+            groups=image.shape[1],
+        ).permute(0, 2, 3, 1)
+        for axis in range(2)
+    ]
+    return torch.stack(maps, dim=3)
