@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unihead_ops.ops._levels import level_tokens
+
 NORM_FLOOR = 1e-12
 
 
@@ -30,7 +32,7 @@ def channel_attention_levels(
     normalize: bool = True,
 ) -> Tensor:
     """The eager form of the operator over all of a pyramid's levels."""
-    counts = [height * width for height, width in zip(sizes[::2], sizes[1::2], strict=True)]
+    counts = level_tokens(sizes)
     levels = zip(q.split(counts, 1), k.split(counts, 1), v.split(counts, 1), strict=True)
     outputs = [channel_attention(*qkv, temperature, normalize=normalize) for qkv in levels]
     return torch.cat(outputs, dim=1)

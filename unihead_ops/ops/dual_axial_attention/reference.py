@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unihead_ops.ops._levels import level_shapes, level_tokens
+
 
 def dual_axial_attention(
     q: Tensor,
@@ -41,8 +43,7 @@ def dual_axial_attention_levels(
     cab_bias: Tensor | None = None,
 ) -> Tensor:
     """The eager form of the operator over all of a pyramid's levels."""
-    shapes = list(zip(sizes[::2], sizes[1::2], strict=True))
-    levels = qkv.split([height * width for height, width in shapes], dim=1)
+    levels = qkv.split(level_tokens(sizes), dim=1)
     outputs = [
         dual_axial_attention(
             *split_projection(level.unflatten(1, shape)),
@@ -51,7 +52,7 @@ def dual_axial_attention_levels(
             cab_weight=cab_weight,
             cab_bias=cab_bias,
         ).flatten(1, 2)
-        for level, shape in zip(levels, shapes, strict=True)
+        for level, shape in zip(levels, level_shapes(sizes), strict=True)
     ]
     return torch.cat(outputs, dim=1)
 
@@ -69,7 +70,7 @@ def split_projection(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _row_attention(q: Tensor, k: Tensor, v: Tensor, *, scale: float, stripe: int) -> Tensor:
     """Attention within each group of `stripe` rows of `(B, H, W, heads, D)` tensors."""
     batch, height, width, heads, head_size = q.shape
-    groups, leftover = divmod(height, stripe)
+    groups, leftover = height // stripe, height % stripe
     if leftover:
         last = _row_attention(*(x[:, -leftover:] for x in (q, k, v)), scale=scale, stripe=leftover)
         rest = _row_attention(*(x[:, :-leftover] for x in (q, k, v)), scale=scale, stripe=stripe)
