@@ -1,0 +1,72 @@
+# Builds one Python module, `kernels`, for each target: every CPU instruction set, and CUDA.
+# Separate libraries keep one set's instructions out of another's inline functions.
+cmake_minimum_required(VERSION 3.24)
+project(unihead_ops LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+set(UNIHEAD_OUTPUT "${PROJECT_SOURCE_DIR}/unihead_ops/_kernels" CACHE PATH "Where modules go")
+option(UNIHEAD_CUDA "Build the CUDA kernels if there is a toolkit" ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP COMPONENTS CXX)
+if(NOT OpenMP_CXX_FOUND)
+  message(WARNING "OpenMP was not found, so the CPU kernels will use one thread.")
+endif()
+
+include_directories(csrc)
+
+add_library(bindings OBJECT csrc/bindings/module.cpp)
+target_link_libraries(bindings PRIVATE pybind11::headers Python::Module)
+target_compile_options(bindings PRIVATE -O2)
+
+function(add_kernels target)
+  Python_add_library(${target} MODULE WITH_SOABI ${ARGN} $<TARGET_OBJECTS:bindings>)
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME kernels LIBRARY_OUTPUT_DIRECTORY "${UNIHEAD_OUTPUT}/${target}")
+endfunction()
+
+# CUDA comes first, so that its long compilations start first.
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/*/*.cu)
+if(UNIHEAD_CUDA AND cuda_sources)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(UNIHEAD_CUDA AND cuda_sources AND CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
+    message(WARNING "The CUDA kernels need nvcc 12.1 or newer, so this build is CPU-only.")
+  else()
+    add_kernels(cuda ${cuda_sources})
+    set_target_properties(cuda PROPERTIES
+      CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES "${UNIHEAD_ARCHITECTURES}")
+    target_compile_options(cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  endif()
+endif()
+
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+list(FILTER cpu_sources EXCLUDE REGEX "/csrc/bindings/")
+
+function(add_cpu_kernels target)
+  add_kernels(${target} ${cpu_sources})
+  # Nothing reads errno or the floating-point flags, and keeping them would stop vectorisation.
+  # Infinities and NaN keep their meaning.
+  target_compile_options(${target} PRIVATE
+    -Wall -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+endfunction()
+
+add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_kernels(avx2 -mavx2 -mfma)
+  add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
+endif()

@@ -1,0 +1,18 @@
+// One thread's copy of a matrix between any two layouts.
+#pragma once
+
+#include <cstdint>
+
+namespace unihead::cpu {
+
+template <class T>
+struct Strided {
+  T* data;
+  int64_t row_stride, column_stride;
+};
+
+// Vectorised if each side has a contiguous axis, whether or not it is the same one.
+template <class T>
+void copy_matrix(int64_t rows, int64_t columns, Strided<const T> from, Strided<T> to);
+
+}  // namespace unihead::cpu

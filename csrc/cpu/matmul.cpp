@@ -1,0 +1,71 @@
+#include "cpu/matmul.h"
+
+namespace unihead::cpu {
+namespace {
+
+// Rows × Vectors of c stay in registers for the whole depth. A Ragged tile is one short vector
+// wide.
+template <int Rows, int Vectors, bool Ragged, class T>
+__attribute__((noinline, flatten)) void multiply_tile(const Matmul<T>& p, int64_t row,
+                                                      int64_t column) {
+  const int lanes = Ragged ? static_cast<int>(p.columns - column) : kLanes<T>;
+  const int64_t a_row_stride = p.a_row_stride, a_depth_stride = p.a_depth_stride;
+  const int64_t b_stride = p.b_stride, c_stride = p.c_stride;
+  const T* a = p.a + row * a_row_stride;
+  const T* b = p.b + column;
+  T* c = p.c + row * c_stride + column;
+
+  Vec<T> sum[Rows][Vectors];
+  unroll<Rows>([&](auto r) { unroll<Vectors>([&](auto v) { sum[r][v] = Vec<T>{}; }); });
+  for (int64_t step = p.depth; step > 0; --step, a += a_depth_stride, b += b_stride) {
+    Vec<T> b_row[Vectors];
+    unroll<Vectors>([&](auto v) { b_row[v] = load(b + v * kLanes<T>, lanes); });
+    unroll<Rows>([&](auto r) {
+      const Vec<T> factor = broadcast(a[r * a_row_stride]);
+      unroll<Vectors>([&](auto v) { sum[r][v] += factor * b_row[v]; });
+    });
+  }
+  const bool accumulate = p.accumulate;
+  unroll<Rows>([&](auto r) {
+    unroll<Vectors>([&](auto v) {
+      T* to = c + r * c_stride + v * kLanes<T>;
+      store(to, accumulate ? load(to, lanes) + sum[r][v] : sum[r][v], lanes);
+    });
+  });
+}
+
+template <int Vectors, bool Ragged, class T>
+void multiply_panel(const Matmul<T>& p, int64_t column) {
+  // A narrow panel needs more rows to keep the multipliers busy.
+  constexpr int kRows = Vectors == 1 ? 8 : kTileRows;
+  int64_t row = 0;
+  for (; row + kRows <= p.rows; row += kRows) multiply_tile<kRows, Vectors, Ragged>(p, row, column);
+  for (; row + 4 <= p.rows; row += 4) multiply_tile<4, Vectors, Ragged>(p, row, column);
+  for (; row + 2 <= p.rows; row += 2) multiply_tile<2, Vectors, Ragged>(p, row, column);
+  if (row < p.rows) multiply_tile<1, Vectors, Ragged>(p, row, column);
+}
+
+// Covers the columns from `column` on with panels of this width, and the rest with narrower ones.
+template <int Vectors, class T>
+void multiply_panels(const Matmul<T>& p, int64_t column) {
+  for (; column + Vectors * kLanes<T> <= p.columns; column += Vectors * kLanes<T>) {
+    multiply_panel<Vectors, false>(p, column);
+  }
+  if constexpr (Vectors > 1) {
+    multiply_panels<Vectors / 2>(p, column);
+  } else if (column < p.columns) {
+    multiply_panel<1, true>(p, column);
+  }
+}
+
+}  // namespace
+
+template <class T>
+void matmul(const Matmul<T>& product) {
+  multiply_panels<kTileVectors>(product, 0);
+}
+
+template void matmul(const Matmul<float>&);
+template void matmul(const Matmul<double>&);
+
+}  // namespace unihead::cpu

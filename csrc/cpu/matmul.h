@@ -1,0 +1,34 @@
+// One thread's matrix product, for blocks that are already in its cache. It packs nothing.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/simd.h"
+
+namespace unihead::cpu {
+
+// The register tile. A product is fastest when its sizes are multiples of these.
+inline constexpr int kTileRows = 6;
+inline constexpr int kTileVectors = kVectorRegisters == 32 ? 4 : 2;
+
+template <class T>
+inline constexpr int kTileColumns = kTileVectors * kLanes<T>;
+
+// c (rows × columns) = a (rows × depth) · b (depth × columns), added to c if `accumulate`.
+// The rows of b and c are contiguous. `a` is read one number at a time, so it may be transposed.
+template <class T>
+struct Matmul {
+  int64_t rows, columns, depth;
+  const T* a;
+  int64_t a_row_stride, a_depth_stride;
+  const T* b;
+  int64_t b_stride;
+  T* c;
+  int64_t c_stride;
+  bool accumulate;
+};
+
+template <class T>
+void matmul(const Matmul<T>& product);
+
+}  // namespace unihead::cpu

@@ -1,0 +1,69 @@
+// Threads, their scratch memory, and the choice of element type. The threads are OpenMP's, and so
+// are the ones that PyTorch has already started.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <memory>
+#include <new>
+#include <stdexcept>
+
+#include "common/kernel.h"
+
+namespace unihead::cpu {
+
+// Uninitialised memory that starts on a cache line.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(int64_t count)
+      : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {}
+
+  T* data() const { return data_.get(); }
+  T& operator[](int64_t index) const { return data_.get()[index]; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(T* data) const { ::operator delete(data, kAlignment); }
+  };
+  std::unique_ptr<T, Free> data_;
+};
+
+// Runs tasks 0 to count - 1. Each thread calls make_worker() once, which is the place to allocate
+// scratch, and then worker(task) for each task that it takes. Which thread takes which task varies,
+// so a repeatable result must not depend on that.
+template <class MakeWorker>
+void parallel_workers(const Context& context, int64_t count, MakeWorker make_worker) {
+  if (count <= 0) return;
+  std::atomic<int64_t> next{0};
+  std::exception_ptr failure;
+  // A team smaller than PyTorch's would make OpenMP end threads that the next operator needs.
+#pragma omp parallel num_threads(context.threads) if (context.threads > 1 && count > 1)
+  try {
+    if (int64_t task = next++; task < count) {
+      auto worker = make_worker();
+      for (; task < count; task = next++) worker(task);
+    }
+  } catch (...) {
+#pragma omp critical
+    failure = std::current_exception();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+template <class Body>
+void parallel_for(const Context& context, int64_t count, Body body) {
+  parallel_workers(context, count, [&] { return body; });
+}
+
+// Calls body(float{}) or body(double{}). Python widens half-precision tensors beforehand.
+template <class Body>
+void with_real_type(DType dtype, Body body) {
+  if (dtype == DType::float32) return body(float{});
+  if (dtype == DType::float64) return body(double{});
+  throw std::invalid_argument("CPU kernels take float32 or float64");
+}
+
+}  // namespace unihead::cpu

@@ -1,0 +1,209 @@
+// Vectors as wide as the instruction set that this file is compiled for. They are the compiler's
+// own vector types, so +, *, comparisons, ?: and indexing work on them, with scalars too.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "common/tensor.h"
+
+namespace unihead::cpu {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64, kVectorRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32, kVectorRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr int kVectorBytes = 16, kVectorRegisters = 32;
+#else
+inline constexpr int kVectorBytes = 16, kVectorRegisters = 16;
+#endif
+
+template <class T, int Bytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Bytes)));
+};
+
+template <class T>
+using Vec = typename VectorOf<T, kVectorBytes>::type;
+
+template <class T>
+inline constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class V>
+using Lane = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
+
+// Calls body(0), …, body(Count - 1) with constants, which keeps arrays of vectors in registers.
+template <int Count, class Body>
+UNIHEAD_INLINE void unroll(Body body) {
+  [&]<int... Index>(std::integer_sequence<int, Index...>) __attribute__((always_inline)) {
+    (body(std::integral_constant<int, Index>{}), ...);
+  }(std::make_integer_sequence<int, Count>{});
+}
+
+template <class T>
+UNIHEAD_INLINE Vec<T> broadcast(T value) {
+  return value -
+         Vec<T>{};  // Unlike adding zero, subtracting it changes no value, so it folds away.
+}
+
+template <class T>
+UNIHEAD_INLINE Vec<T> load(const T* from) {
+  Vec<T> vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class T>
+UNIHEAD_INLINE void store(T* to, Vec<T> vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+// The first `count` lanes, 0 <= count <= kLanes. The rest are zero, and their memory is untouched.
+template <class T>
+UNIHEAD_INLINE Vec<T> load(const T* from, int count) {
+  if (__builtin_constant_p(count) && count == kLanes<T>) return load(from);
+  if constexpr (std::is_same_v<T, float>) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif defined(__AVX2__)
+    return _mm256_maskload_ps(from, __m256i(Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < count));
+#endif
+  }
+  if (count == kLanes<T>) return load(from);
+  Vec<T> vector{};
+  for (int lane = 0; lane < count; ++lane) vector[lane] = from[lane];
+  return vector;
+}
+
+template <class T>
+UNIHEAD_INLINE void store(T* to, Vec<T> vector, int count) {
+  if (count == kLanes<T>) return store(to, vector);
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<T, float>) {
+    return _mm512_mask_storeu_ps(to, (1u << count) - 1, vector);
+  }
+#endif
+  for (int lane = 0; lane < count; ++lane) to[lane] = vector[lane];
+}
+
+// Covers [0, count) with body(first, lanes). For all but a last, short vector, `lanes` is a
+// constant, so the loads and stores that take it compile to plain ones.
+template <class T, class Body>
+UNIHEAD_INLINE void for_each_vector(int64_t count, Body body) {
+  int64_t first = 0;
+  for (; first + kLanes<T> <= count; first += kLanes<T>) {
+    body(first, std::integral_constant<int, kLanes<T>>{});
+  }
+  if (first < count) body(first, static_cast<int>(count - first));
+}
+
+template <class V>
+UNIHEAD_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+UNIHEAD_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
+
+// Combines a vector's halves until it is only Bytes long.
+template <int Bytes, class V, class Combine>
+UNIHEAD_INLINE auto fold(V vector, Combine combine) {
+  if constexpr (sizeof(V) == Bytes) {
+    return vector;
+  } else {
+    struct Halves {
+      typename VectorOf<Lane<V>, sizeof(V) / 2>::type low, high;
+    };
+    const auto [low, high] = std::bit_cast<Halves>(vector);
+    return fold<Bytes>(combine(low, high), combine);
+  }
+}
+
+template <class V, class Combine>
+UNIHEAD_INLINE Lane<V> reduce(V vector, Combine combine) {
+  const auto pair = fold<2 * sizeof(Lane<V>)>(vector, combine);
+  return combine(pair[0], pair[1]);
+}
+
+template <class V>
+UNIHEAD_INLINE Lane<V> reduce_sum(V vector) {
+  return reduce(vector, [](auto a, auto b) { return a + b; });
+}
+
+template <class V>
+UNIHEAD_INLINE Lane<V> reduce_max(V vector) {
+  return reduce(vector, [](auto a, auto b) { return max(a, b); });
+}
+
+// One half of a and b, lane by lane in turn: a0, b0, a1, b1, … for Half 0.
+template <int Half, class V>
+UNIHEAD_INLINE V interleave(V a, V b) {
+  constexpr int kCount = sizeof(V) / sizeof(Lane<V>);
+  return [&]<int... Index>(std::integer_sequence<int, Index...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (Index % 2 * kCount + Half * kCount / 2 + Index / 2)...);
+#else
+    using Indices = decltype(a < b);
+    return __builtin_shuffle(a, b, Indices{Index % 2 * kCount + Half * kCount / 2 + Index / 2 ...});
+#endif
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
+// Four sums for little more than the price of one, since the vectors share their shuffles.
+template <class V>
+UNIHEAD_INLINE void reduce_sums(const V (&vectors)[4], Lane<V> (&sums)[4]) {
+  constexpr int kQuads = sizeof(V) / sizeof(sums);
+  if constexpr (kQuads == 0) {
+    unroll<4>([&](auto index) { sums[index] = reduce_sum(vectors[index]); });
+  } else {
+    const auto merge = [](V a, V b) { return interleave<0>(a, b) + interleave<1>(a, b); };
+    const V merged = merge(merge(vectors[0], vectors[2]), merge(vectors[1], vectors[3]));
+    const auto total = fold<sizeof(sums)>(merged, [](auto a, auto b) { return a + b; });
+    std::memcpy(sums, &total, sizeof(sums));
+  }
+}
+
+inline constexpr double kLog2E = 1.4426950408889634;
+
+// 2^x within two roundings, for x < 127. Below -125 it is zero, never subnormal, since arithmetic
+// on subnormals is slow. NaN stays NaN.
+UNIHEAD_INLINE Vec<float> exp2(Vec<float> x) {
+  // Adding 1.5 · 2²³ rounds to a whole number, and leaves it in the low bits.
+  constexpr float kRounder = 12582912.f;
+  const Vec<float> shifted = x + kRounder;
+  const Vec<float> fraction = x - (shifted - kRounder);
+  // A minimax fit of 2^f on [-0.5, 0.5].
+  Vec<float> power = broadcast(1.5353362e-4f);
+  power = power * fraction + 1.3398874e-3f;
+  power = power * fraction + 9.6184374e-3f;
+  power = power * fraction + 5.5503325e-2f;
+  power = power * fraction + 2.4022648e-1f;
+  power = power * fraction + 6.9314720e-1f;
+  power = power * fraction + 1.f;
+  const auto scale = std::bit_cast<Vec<float>>((std::bit_cast<Vec<uint32_t>>(shifted) + 127) << 23);
+  return x < -125.f ? Vec<float>{} : power * scale;
+}
+
+// Double precision serves gradient checks, where accuracy matters and speed does not.
+inline Vec<double> exp2(Vec<double> x) {
+  for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::exp2(x[lane]);
+  return x;
+}
+
+template <class V>
+UNIHEAD_INLINE V exp(V x) {
+  return exp2(x * Lane<V>(kLog2E));
+}
+
+}  // namespace unihead::cpu

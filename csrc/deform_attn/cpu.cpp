@@ -1,0 +1,222 @@
+// Deformable attention on the CPU.
+//
+// A task is one head of one image, so that the pixels that nearby queries share stay in its cache,
+// and no two tasks add to the same gradient. It takes about 128 samples at a time: first it works
+// out all their corners with vectors over the samples, then it visits the corners with vectors over
+// the channels. With the addresses known beforehand, many cache misses overlap.
+#include "deform_attn/cpu_samples.h"
+
+namespace unihead::cpu {
+namespace {
+
+template <class T>
+class ForwardWorker {
+ public:
+  ForwardWorker(const DeformAttnParams& p, int64_t queries)
+      : p_(p), block_(p), corners_(block_), values_(p.value, queries * block_.per_query) {}
+
+  void attend(int64_t image, int64_t head, int64_t begin, int64_t end) {
+    const int64_t head_size = p_.value.size[3];
+    values_.read(image, head);
+    for (int64_t first = begin; first < end; first += block_.max_queries) {
+      const int64_t queries = std::min(block_.max_queries, end - first);
+      block_.place(image, head, first, queries);
+      corners_.find(block_, values_);
+      for (int64_t query = 0; query < queries; ++query) {
+        T* output = p_.output.at<T>(image, first + query, head);
+        int64_t channel = 0;
+        for (; channel + 2 * kLanes<T> <= head_size; channel += 2 * kLanes<T>) {
+          sum_samples<2>(query, channel, kLanes<T>, output);
+        }
+        for_each_vector<T>(head_size - channel, [&](int64_t at, auto lanes) {
+          sum_samples<1>(query, channel + at, lanes, output);
+        });
+      }
+    }
+  }
+
+ private:
+  template <int Vectors>
+  UNIHEAD_INLINE void sum_samples(int64_t query, int64_t channel, int lanes, T* output) const {
+    // A sum for each corner keeps the multiply-adds independent.
+    Vec<T> sums[Vectors][kCorners];
+    unroll<Vectors>([&](auto v) { unroll<kCorners>([&](auto c) { sums[v][c] = Vec<T>{}; }); });
+    const int64_t first = query * block_.per_query, last = first + block_.per_query;
+    for (int64_t sample = first; sample < last; ++sample) {
+      unroll<kCorners>([&](auto c) {
+        const T* from = corners_.address(sample, c) + channel;
+        const T share = corners_.share(sample, c);
+        unroll<Vectors>([&](auto v) { sums[v][c] += share * load(from + v * kLanes<T>, lanes); });
+      });
+    }
+    unroll<Vectors>([&](auto v) {
+      const Vec<T> total = (sums[v][0] + sums[v][1]) + (sums[v][2] + sums[v][3]);
+      store(output + channel + v * kLanes<T>, total, lanes);
+    });
+  }
+
+  const DeformAttnParams& p_;
+  SampleBlock<T> block_;
+  Corners<T> corners_;
+  HeadPixels<T> values_;
+};
+
+template <class T>
+class BackwardWorker {
+ public:
+  explicit BackwardWorker(const DeformAttnParams& p)
+      : p_(p),
+        head_size_(p.value.size[3]),
+        queries_(p.weights.size[1]),
+        wants_slopes_(p.grad_locations || p.grad_weights),
+        block_(p),
+        corners_(block_),
+        values_(p.value, wants_slopes_ ? queries_ * block_.per_query : 0),
+        grad_values_(p.grad_value, queries_ * block_.per_query),
+        dots_(block_.capacity),
+        grad_y_(block_.capacity),
+        grad_x_(block_.capacity),
+        grad_weight_(block_.capacity) {}
+
+  void differentiate(int64_t image, int64_t head) {
+    if (wants_slopes_) values_.read(image, head);
+    if (p_.grad_value) grad_values_.clear(image, head);
+    for (int64_t first = 0; first < queries_; first += block_.max_queries) {
+      const int64_t queries = std::min(block_.max_queries, queries_ - first);
+      const auto for_each_query = [&](auto body) {
+        for (int64_t query = 0; query < queries; ++query)
+          body(first + query, query * block_.per_query);
+      };
+      block_.place(image, head, first, queries);
+      if (p_.grad_value) {
+        corners_.find(block_, grad_values_);
+        for_each_query([&](int64_t query, int64_t sample) {
+          spread(p_.grad_output.at<T>(image, query, head), sample);
+        });
+      }
+      if (wants_slopes_) {
+        corners_.find(block_, values_);
+        for_each_query([&](int64_t query, int64_t sample) {
+          dot(p_.grad_output.at<T>(image, query, head), sample);
+        });
+        find_slopes();
+        for_each_query(
+            [&](int64_t query, int64_t sample) { write_slopes(image, query, head, sample); });
+      }
+    }
+    if (p_.grad_value) grad_values_.write_back();
+  }
+
+ private:
+  struct Dots {
+    T corner[kCorners];
+  };
+
+  // Adds one query's incoming gradient to its corners.
+  void spread(const T* gradient, int64_t first) const {
+    const int64_t last = first + block_.per_query;
+    for_each_vector<T>(head_size_, [&](int64_t at, auto lanes) {
+      const Vec<T> factor = load(gradient + at, lanes);
+      for (int64_t sample = first; sample < last; ++sample) {
+        unroll<kCorners>([&](auto c) {
+          T* to = corners_.address(sample, c) + at;
+          store(to, load(to, lanes) + corners_.share(sample, c) * factor, lanes);
+        });
+      }
+    });
+  }
+
+  // Dots one query's incoming gradient with each of its corners.
+  void dot(const T* gradient, int64_t first) const {
+    for (int64_t sample = first; sample < first + block_.per_query; ++sample) {
+      Vec<T> products[kCorners] = {};
+      for_each_vector<T>(head_size_, [&](int64_t at, auto lanes) {
+        const Vec<T> factor = load(gradient + at, lanes);
+        unroll<kCorners>(
+            [&](auto c) { products[c] += factor * load(corners_.address(sample, c) + at, lanes); });
+      });
+      reduce_sums(products, dots_[sample].corner);
+    }
+  }
+
+  UNIHEAD_INLINE void find_slopes(int64_t sample) const {
+    const Bilinear<T> bilinear = block_.bilinear(sample);
+    const T weight = block_.weight[sample];
+    grad_y_[sample] = weight * block_.scale_y[sample] * bilinear.slope_y(dots_[sample].corner);
+    grad_x_[sample] = weight * block_.scale_x[sample] * bilinear.slope_x(dots_[sample].corner);
+    grad_weight_[sample] = bilinear.blend(dots_[sample].corner);
+  }
+
+  void find_slopes() const {
+    const int64_t count = block_.count;
+#pragma omp simd
+    for (int64_t sample = 0; sample < count; ++sample) find_slopes(sample);
+  }
+
+  void write_slopes(int64_t image, int64_t query, int64_t head, int64_t first) const {
+    const int64_t samples = block_.per_query;
+    if (p_.grad_locations) {
+      T* to = p_.grad_locations.at<T>(image, query, head);
+#pragma omp simd
+      for (int64_t sample = 0; sample < samples; ++sample) {
+        to[2 * sample] = grad_x_[first + sample];
+        to[2 * sample + 1] = grad_y_[first + sample];
+      }
+    }
+    if (!p_.grad_weights) return;
+    const T *weights = &block_.weight[first], *gradients = &grad_weight_[first];
+    T* to = p_.grad_weights.at<T>(image, query, head);
+    Vec<T> products{};
+    for_each_vector<T>(samples, [&](int64_t at, auto lanes) {
+      products += load(weights + at, lanes) * load(gradients + at, lanes);
+    });
+    const T mean = reduce_sum(products);
+    for_each_vector<T>(samples, [&](int64_t at, auto lanes) {
+      const Vec<T> gradient = load(gradients + at, lanes);
+      const Vec<T> through_softmax = load(weights + at, lanes) * (gradient - mean);
+      store(to + at, p_.reference ? through_softmax : gradient, lanes);
+    });
+  }
+
+  const DeformAttnParams& p_;
+  const int64_t head_size_, queries_;
+  const bool wants_slopes_;
+  SampleBlock<T> block_;
+  Corners<T> corners_;
+  HeadPixels<T> values_, grad_values_;
+  Scratch<Dots> dots_;
+  Scratch<T> grad_y_, grad_x_, grad_weight_;
+};
+
+void forward(const DeformAttnParams& p, const Context& context) {
+  const int64_t heads = p.value.size[2], queries = p.weights.size[1];
+  // The forward pass adds to nothing shared, so spare threads can split a head's queries.
+  const int64_t parts = ceil_div(int64_t{context.threads}, p.value.size[0] * heads);
+  const int64_t part_queries = ceil_div(queries, parts);
+  with_real_type(p.value.dtype, [&]<class T>(T) {
+    parallel_workers(context, p.value.size[0] * heads * parts, [&] {
+      return [&, worker = ForwardWorker<T>(p, part_queries)](int64_t task) mutable {
+        const int64_t begin = task % parts * part_queries;
+        worker.attend(task / parts / heads, task / parts % heads, begin,
+                      std::min(queries, begin + part_queries));
+      };
+    });
+  });
+}
+
+void backward(const DeformAttnParams& p, const Context& context) {
+  const int64_t heads = p.value.size[2];
+  with_real_type(p.value.dtype, [&]<class T>(T) {
+    parallel_workers(context, p.value.size[0] * heads, [&] {
+      return [&, worker = BackwardWorker<T>(p)](int64_t task) mutable {
+        worker.differentiate(task / heads, task % heads);
+      };
+    });
+  });
+}
+
+const Kernel kForward("deform_attn_forward", forward);
+const Kernel kBackward("deform_attn_backward", backward);
+
+}  // namespace
+}  // namespace unihead::cpu

@@ -1,0 +1,219 @@
+// What the CPU kernels share: one head's pixels, and the samples of a few queries.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/copy.h"
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+#include "deform_attn/params.h"
+
+namespace unihead::cpu {
+
+// One head's channels of each pixel of one image, in `value` or its gradient.
+//
+// In the tensor, the other heads lie between them, so they map to a fraction of the cache's sets.
+// When each pixel is visited often, working on a dense copy is faster.
+template <class T>
+class HeadPixels {
+ public:
+  HeadPixels(const Tensor<4>& tensor, int64_t samples)
+      : tensor_(tensor),
+        pixels_(tensor.size[1]),
+        head_size_(tensor.size[3]),
+        copies_(samples >= 2 * pixels_ && tensor.stride[1] != head_size_),
+        stride_(copies_ ? head_size_ : tensor.stride[1]),
+        copy_(copies_ ? pixels_ * head_size_ : 0),
+        off_map_(head_size_) {}
+
+  void read(int64_t image, int64_t head) {
+    if (!select(image, head) || !copies_) return;
+    copy_matrix<T>(pixels_, head_size_, {home_, tensor_.stride[1], 1}, {data(), stride_, 1});
+  }
+
+  void clear(int64_t image, int64_t head) {
+    select(image, head);
+    for (int64_t pixel = 0; pixel < pixels_; ++pixel) {
+      for_each_vector<T>(head_size_, [&](int64_t at, auto lanes) {
+        store(data() + pixel * stride_ + at, Vec<T>{}, lanes);
+      });
+    }
+  }
+
+  void write_back() const {
+    if (!copies_) return;
+    copy_matrix<T>(pixels_, head_size_, {data(), stride_, 1}, {home_, tensor_.stride[1], 1});
+  }
+
+  T* data() const { return copies_ ? copy_.data() : home_; }
+  int64_t stride() const { return stride_; }
+  // Stands in for a corner off the map: zeros to read, or a place for what is added to be lost.
+  T* off_map() { return off_map_.data(); }
+
+ private:
+  bool select(int64_t image, int64_t head) {
+    return std::exchange(home_, tensor_.at<T>(image, 0, head)) != tensor_.at<T>(image, 0, head);
+  }
+
+  const Tensor<4>& tensor_;
+  const int64_t pixels_, head_size_;
+  const bool copies_;
+  const int64_t stride_;
+  Scratch<T> copy_;
+  std::vector<T> off_map_;
+  T* home_ = nullptr;
+};
+
+// The samples of a few queries of one head, as parallel arrays, so that their positions and corners
+// are worked out a vector at a time.
+template <class T>
+class SampleBlock {
+ public:
+  explicit SampleBlock(const DeformAttnParams& p)
+      : per_query(p.weights.size[3]),
+        max_queries(std::max<int64_t>(1, 128 / per_query)),
+        capacity(round_up(max_queries * per_query, 16)),
+        y(capacity),
+        x(capacity),
+        weight(capacity),
+        scale_y(capacity),
+        scale_x(capacity),
+        height(capacity),
+        width(capacity),
+        start(capacity),
+        p_(p) {
+    int64_t index = 0;
+    for (int level = 0; level < p.points.count; ++level) levels_[level] = p.level(level);
+    for (int64_t query = 0; query < max_queries; ++query) {
+      for (int level = 0; level < p.points.count; ++level) {
+        for (int point = 0; point < p.points.value[level]; ++point, ++index) {
+          height[index] = levels_[level].height;
+          width[index] = levels_[level].width;
+          start[index] = levels_[level].start;
+        }
+      }
+    }
+  }
+
+  // Works out the pixel positions and final weights of `queries` queries from `first_query` on.
+  void place(int64_t image, int64_t head, int64_t first_query, int64_t queries) {
+    count = queries * per_query;
+    for (int64_t query = 0; query < queries; ++query) {
+      const T* locations = p_.locations.at<T>(image, first_query + query, head);
+      const T* weights = p_.weights.at<T>(image, first_query + query, head);
+      if (p_.reference) {
+        place_around_reference(image, first_query + query, locations, query * per_query);
+        softmax(weights, &weight[query * per_query]);
+      } else {
+        place_absolute(locations, weights, query * per_query);
+      }
+    }
+  }
+
+  UNIHEAD_INLINE Bilinear<T> bilinear(int64_t index) const {
+    return {y[index], x[index], height[index], width[index]};
+  }
+
+  // Fills `corners`, kCorners arrays of `capacity`, with addresses in `pixels` and their shares.
+  void find_corners(HeadPixels<T>& pixels, T** corners, T* shares) const {
+    T* const data = pixels.data();
+    T* const off_map = pixels.off_map();
+    const int64_t stride = pixels.stride(), samples = count, row = capacity;
+#pragma omp simd
+    for (int64_t index = 0; index < samples; ++index)
+      find(index, data, off_map, stride, row, corners, shares);
+  }
+
+  const int64_t per_query, max_queries, capacity;
+  int64_t count = 0;
+  Scratch<T> y, x, weight;
+  Scratch<T> scale_y, scale_x;  // A position's derivative with respect to its entry of locations.
+  Scratch<int> height, width;
+  Scratch<int64_t> start;
+
+ private:
+  UNIHEAD_INLINE void find(int64_t index, T* data, T* off_map, int64_t stride, int64_t row,
+                           T** corners, T* shares) const {
+    const Bilinear<T> sample = bilinear(index);
+    const int64_t first = start[index];
+    const T gain = weight[index];
+#pragma GCC unroll 4
+    for (int c = 0; c < kCorners; ++c) {
+      corners[c * row + index] =
+          sample.pixel[c] == kOffMap ? off_map : data + (first + sample.pixel[c]) * stride;
+      shares[c * row + index] = gain * sample.weight(c);
+    }
+  }
+
+  UNIHEAD_INLINE void set(int64_t index, const T* location, Placement<T> along_x,
+                          Placement<T> along_y) {
+    x[index] = along_x.position(location[0]);
+    y[index] = along_y.position(location[1]);
+    scale_x[index] = along_x.scale;
+    scale_y[index] = along_y.scale;
+  }
+
+  void place_absolute(const T* locations, const T* weights, int64_t first) {
+#pragma omp simd
+    for (int64_t sample = 0; sample < per_query; ++sample) {
+      const int64_t index = first + sample;
+      set(index, locations + 2 * sample, Placement<T>::absolute(width[index]),
+          Placement<T>::absolute(height[index]));
+      weight[index] = weights[sample];
+    }
+  }
+
+  void place_around_reference(int64_t image, int64_t query, const T* offsets, int64_t index) {
+    for (int level = 0; level < p_.points.count; ++level) {
+      const int points = p_.points.value[level];
+      const auto along = [&](int axis, int size) {
+        const T centre = *p_.reference.at<T>(image, query, level, axis);
+        if (p_.reference.size[3] == 2) return Placement<T>::around_point(size, centre);
+        return Placement<T>::around_box(size, centre,
+                                        *p_.reference.at<T>(image, query, level, axis + 2), points);
+      };
+      const auto along_x = along(0, levels_[level].width),
+                 along_y = along(1, levels_[level].height);
+      for (int point = 0; point < points; ++point, ++index, offsets += 2)
+        set(index, offsets, along_x, along_y);
+    }
+  }
+
+  void softmax(const T* logits, T* weights) const {
+    T largest = logits[0], total = 0;
+    for (int64_t sample = 1; sample < per_query; ++sample) largest = max(largest, logits[sample]);
+    for_each_vector<T>(per_query, [&](int64_t at, auto lanes) {
+      store(weights + at, exp(load(logits + at, lanes) - largest), lanes);
+      total += reduce_sum(load(weights + at, lanes));
+    });
+    for_each_vector<T>(per_query, [&](int64_t at, auto lanes) {
+      store(weights + at, load(weights + at, lanes) / total, lanes);
+    });
+  }
+
+  const DeformAttnParams& p_;
+  DeformAttnParams::Level levels_[kMaxLevels];
+};
+
+// Where each sample's corners are, and how much of each it takes.
+template <class T>
+class Corners {
+ public:
+  explicit Corners(const SampleBlock<T>& block)
+      : row_(block.capacity), addresses_(kCorners * row_), shares_(kCorners * row_) {}
+
+  void find(const SampleBlock<T>& block, HeadPixels<T>& pixels) {
+    block.find_corners(pixels, addresses_.data(), shares_.data());
+  }
+
+  T* address(int64_t sample, int corner) const { return addresses_[corner * row_ + sample]; }
+  T share(int64_t sample, int corner) const { return shares_[corner * row_ + sample]; }
+
+ private:
+  const int64_t row_;
+  Scratch<T*> addresses_;
+  Scratch<T> shares_;
+};
+
+}  // namespace unihead::cpu

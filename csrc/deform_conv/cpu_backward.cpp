@@ -1,0 +1,238 @@
+// The gradients of deformable convolution on the CPU. Tasks own blocks of input channels, so no two
+// add to the same number, and the result is the same on every run.
+//
+// Input, offset and mask: a task is an image and a block. For each tile of pixels and each tap, it
+// multiplies the incoming gradient by the weights, which gives the samples' gradient. One sweep
+// then spreads that over the corners, and dots it with them.
+//
+// Weight: a task is a tap and a block. It gathers each tile again, and multiplies it by the
+// transposed incoming gradient.
+#include "cpu/copy.h"
+#include "cpu/parallel.h"
+#include "deform_conv/cpu_tile.h"
+
+namespace unihead::cpu {
+namespace {
+
+// The widest block, up to `widest`, that still gives every thread a task.
+int64_t block_width(int64_t widest, int64_t channels, int64_t tasks_per_block, int threads) {
+  int64_t width = widest;
+  while (width > 16 && ceil_div(channels, width) * tasks_per_block < threads) width /= 2;
+  return width;
+}
+
+// One tap's weights for some channels of one group, as a matrix of outputs × channels.
+template <class T>
+Strided<T> weight_matrix(const DeformConvParams& p, const Tensor<4>& weight, int64_t group, int tap,
+                         int64_t first_channel) {
+  T* first = weight.at<std::remove_const_t<T>>(group * (weight.size[0] / p.groups),
+                                               first_channel - group * weight.size[1],
+                                               tap / p.kernel_w, tap % p.kernel_w);
+  return {first, weight.stride[0], weight.stride[1]};
+}
+
+template <class T>
+class DataGradients {
+ public:
+  DataGradients(const DeformConvParams& p, const Context& context)
+      : p_(p),
+        sizes_(p),
+        wants_slopes_(p.grad_offset || p.grad_mask),
+        width_(block_width(64, sizes_.channels, sizes_.batch, context.threads)),
+        blocks_(ceil_div(sizes_.channels, width_)),
+        weights_(blocks_ * p.taps() * sizes_.group_outputs * width_),
+        slopes_(wants_slopes_
+                    ? (blocks_ + p.offset_groups - 1) * sizes_.batch * p.taps() * sizes_.pixels
+                    : 0) {}
+
+  void compute(const Context& context) {
+    parallel_for(context, blocks_, [&](int64_t block) { pack_weights(block); });
+    parallel_workers(context, sizes_.batch * blocks_, [&] {
+      return [&, tile = Scratch<T>(kTilePixels * kTileStride)](int64_t task) {
+        sweep(task / blocks_, task % blocks_, tile.data());
+      };
+    });
+    if (!wants_slopes_) return;
+    const int64_t tiles = ceil_div(sizes_.pixels, kTilePixels);
+    parallel_for(context, sizes_.batch * tiles, [&](int64_t task) {
+      sum_slopes(task / tiles, Range::block(task % tiles, kTilePixels, sizes_.pixels));
+    });
+  }
+
+ private:
+  using Sample = typename PixelTile<T>::Sample;
+
+  // What some channels of one sample add to the gradients of its offset and mask.
+  struct Slopes {
+    T y, x, mask;
+  };
+
+  Range channels_of(int64_t block) const { return Range::block(block, width_, sizes_.channels); }
+
+  T* weights_of(int64_t block, int tap) const {
+    return &weights_[(block * p_.taps() + tap) * sizes_.group_outputs * width_];
+  }
+
+  // Blocks and offset groups both rise with the channel, so their sum names their overlap.
+  Slopes* slopes_of(int64_t block, int64_t offset_group, int64_t image, int tap) const {
+    const int64_t overlap = block + offset_group;
+    return &slopes_[((overlap * sizes_.batch + image) * p_.taps() + tap) * sizes_.pixels];
+  }
+
+  void pack_weights(int64_t block) {
+    const Range channels = channels_of(block);
+    channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
+      for (int tap = 0; tap < p_.taps(); ++tap) {
+        copy_matrix<T>(sizes_.group_outputs, part.size(),
+                       weight_matrix<const T>(p_, p_.weight, group, tap, part.begin),
+                       {weights_of(block, tap) + (part.begin - channels.begin), width_, 1});
+      }
+    });
+  }
+
+  void sweep(int64_t image, int64_t block, T* grad_samples) {
+    const Range channels = channels_of(block);
+    for (int64_t pixel = 0; p_.grad_input && pixel < p_.input.size[1]; ++pixel) {
+      std::fill_n(p_.grad_input.at<T>(image, pixel, channels.begin), channels.size(), T(0));
+    }
+    Range{0, sizes_.pixels}.for_each_group(kTilePixels, [&](int64_t, Range pixels) {
+      const PixelTile<T> tile(p_, image, pixels);
+      for (int tap = 0; tap < p_.taps(); ++tap) {
+        channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
+          matmul<T>({.rows = pixels.size(),
+                     .columns = part.size(),
+                     .depth = sizes_.group_outputs,
+                     .a = p_.grad_output.at<T>(image, pixels.begin, group * sizes_.group_outputs),
+                     .a_row_stride = p_.grad_output.stride[1],
+                     .a_depth_stride = 1,
+                     .b = weights_of(block, tap) + (part.begin - channels.begin),
+                     .b_stride = width_,
+                     .c = grad_samples + (part.begin - channels.begin),
+                     .c_stride = kTileStride,
+                     .accumulate = false});
+        });
+        channels.for_each_group(sizes_.offset_group_channels, [&](int64_t group, Range run) {
+          tile.for_each_sample(group, tap, [&](int index, const Sample& sample) {
+            const T* gradient = grad_samples + index * kTileStride + (run.begin - channels.begin);
+            if (p_.grad_input) spread(tile, sample, run, gradient);
+            if (wants_slopes_) {
+              slopes_of(block, group, image, tap)[pixels.begin + index] =
+                  slopes(tile, sample, run, gradient);
+            }
+          });
+        });
+      }
+    });
+  }
+
+  UNIHEAD_INLINE void spread(const PixelTile<T>& tile, const Sample& sample, Range run,
+                             const T* gradient) const {
+    unroll<kCorners>([&](auto corner) {
+      T* to = tile.template corner<T>(p_.grad_input, sample, corner, run.begin, nullptr);
+      if (!to) return;
+      const T share = sample.gain * sample.bilinear.weight(corner);
+      for_each_vector<T>(run.size(), [&](int64_t at, auto lanes) {
+        store(to + at, load(to + at, lanes) + share * load(gradient + at, lanes), lanes);
+      });
+    });
+  }
+
+  UNIHEAD_INLINE Slopes slopes(const PixelTile<T>& tile, const Sample& sample, Range run,
+                               const T* gradient) const {
+    const T* from[kCorners];
+    unroll<kCorners>(
+        [&](auto c) { from[c] = tile.corner(p_.input, sample, c, run.begin, tile.kZeros); });
+    Vec<T> products[kCorners] = {};
+    for_each_vector<T>(run.size(), [&](int64_t at, auto lanes) {
+      const Vec<T> factor = load(gradient + at, lanes);
+      unroll<kCorners>([&](auto c) { products[c] += factor * load(from[c] + at, lanes); });
+    });
+    T dots[kCorners];
+    reduce_sums(products, dots);
+    return {sample.gain * sample.bilinear.slope_y(dots),
+            sample.gain * sample.bilinear.slope_x(dots), sample.bilinear.blend(dots)};
+  }
+
+  void sum_slopes(int64_t image, Range pixels) const {
+    for (int group = 0; group < p_.offset_groups; ++group) {
+      const Range channels = Range::block(group, sizes_.offset_group_channels, sizes_.channels);
+      for (int tap = 0; tap < p_.taps(); ++tap) {
+        Slopes sums[kTilePixels] = {};
+        channels.for_each_group(width_, [&](int64_t block, Range) {
+          const Slopes* parts = slopes_of(block, group, image, tap) + pixels.begin;
+          for (int index = 0; index < pixels.size(); ++index) {
+            sums[index].y += parts[index].y;
+            sums[index].x += parts[index].x;
+            sums[index].mask += parts[index].mask;
+          }
+        });
+        const int64_t channel = int64_t{group} * p_.taps() + tap;
+        for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
+          const Slopes& sum = sums[pixel - pixels.begin];
+          if (p_.grad_offset) {
+            *p_.grad_offset.at<T>(image, pixel, 2 * channel) = sum.y;
+            *p_.grad_offset.at<T>(image, pixel, 2 * channel + 1) = sum.x;
+          }
+          if (p_.grad_mask) *p_.grad_mask.at<T>(image, pixel, channel) = sum.mask;
+        }
+      }
+    }
+  }
+
+  const DeformConvParams& p_;
+  const ConvSizes sizes_;
+  const bool wants_slopes_;
+  const int64_t width_, blocks_;
+  Scratch<T> weights_;      // (block, tap, a group's outputs, width)
+  Scratch<Slopes> slopes_;  // (overlap of a block and an offset group, image, tap, pixel)
+};
+
+template <class T>
+void weight_gradient(const DeformConvParams& p, const Context& context) {
+  const ConvSizes sizes(p);
+  // Several tasks for each thread, since a single extra one would leave the others waiting.
+  const int64_t width =
+      block_width(kMaxBlockChannels, sizes.channels, p.taps(), 4 * context.threads);
+  parallel_workers(context, ceil_div(sizes.channels, width) * p.taps(), [&] {
+    return [&, samples = Scratch<T>(kTilePixels * kTileStride),
+            sums = Scratch<T>(sizes.group_outputs * kTileStride)](int64_t task) {
+      const int tap = static_cast<int>(task % p.taps());
+      const Range channels = Range::block(task / p.taps(), width, sizes.channels);
+      for (int64_t image = 0; image < sizes.batch; ++image) {
+        Range{0, sizes.pixels}.for_each_group(kTilePixels, [&](int64_t, Range pixels) {
+          PixelTile<T>(p, image, pixels).gather(tap, channels, samples.data());
+          channels.for_each_group(sizes.group_channels, [&](int64_t group, Range part) {
+            matmul<T>({.rows = sizes.group_outputs,
+                       .columns = part.size(),
+                       .depth = pixels.size(),
+                       .a = p.grad_output.at<T>(image, pixels.begin, group * sizes.group_outputs),
+                       .a_row_stride = 1,
+                       .a_depth_stride = p.grad_output.stride[1],
+                       .b = &samples[part.begin - channels.begin],
+                       .b_stride = kTileStride,
+                       .c = &sums[part.begin - channels.begin],
+                       .c_stride = kTileStride,
+                       .accumulate = image > 0 || pixels.begin > 0});
+          });
+        });
+      }
+      channels.for_each_group(sizes.group_channels, [&](int64_t group, Range part) {
+        copy_matrix<T>(sizes.group_outputs, part.size(),
+                       {&sums[part.begin - channels.begin], kTileStride, 1},
+                       weight_matrix<T>(p, p.grad_weight, group, tap, part.begin));
+      });
+    };
+  });
+}
+
+void backward(const DeformConvParams& p, const Context& context) {
+  with_real_type(p.input.dtype, [&]<class T>(T) {
+    if (p.grad_input || p.grad_offset || p.grad_mask) DataGradients<T>(p, context).compute(context);
+    if (p.grad_weight) weight_gradient<T>(p, context);
+  });
+}
+
+const Kernel kBackward("deform_conv_backward", backward);
+
+}  // namespace
+}  // namespace unihead::cpu

@@ -1,0 +1,139 @@
+// What the CPU kernels share: a tile of output pixels, and its samples for one tap.
+//
+// Channels are contiguous, so a bilinear corner is one run of them, and a sample's position is
+// worked out once for the whole run.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/matmul.h"
+#include "cpu/simd.h"
+#include "deform_conv/params.h"
+
+namespace unihead::cpu {
+
+inline constexpr int kTilePixels = 16 * kTileRows;
+inline constexpr int kMaxBlockChannels = 128;
+// A tile's rows lie this far apart. The odd number of cache lines spreads them over the L1 sets.
+inline constexpr int kTileStride = kMaxBlockChannels + 16;
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+
+  // The `index`th of the ranges of `step` that cover [0, total).
+  static Range block(int64_t index, int64_t step, int64_t total) {
+    return {index * step, std::min(total, (index + 1) * step)};
+  }
+
+  // Calls body(group, part) for the part of this range in each group of `group_size`.
+  template <class Body>
+  void for_each_group(int64_t group_size, Body body) const {
+    for (int64_t group = begin / group_size; group * group_size < end; ++group) {
+      body(group,
+           Range{std::max(begin, group * group_size), std::min(end, (group + 1) * group_size)});
+    }
+  }
+};
+
+struct ConvSizes {
+  explicit ConvSizes(const DeformConvParams& p)
+      : batch(p.input.size[0]),
+        pixels(p.offset.size[1]),
+        channels(p.input.size[2]),
+        group_channels(channels / p.groups),
+        offset_group_channels(channels / p.offset_groups),
+        outputs(p.weight.size[0]),
+        group_outputs(outputs / p.groups) {}
+
+  int64_t batch, pixels, channels, group_channels, offset_group_channels, outputs, group_outputs;
+};
+
+// Up to kTilePixels consecutive output pixels of one image, which may span levels.
+template <class T>
+class PixelTile {
+ public:
+  struct Sample {
+    Bilinear<T> bilinear;
+    T gain;
+    int64_t level_start;
+  };
+
+  PixelTile(const DeformConvParams& p, int64_t image, Range pixels)
+      : p_(p), image_(image), pixels_(pixels) {
+    const Levels& levels = p.output_levels;
+    int level = levels.level_of(pixels.begin);
+    int row = static_cast<int>((pixels.begin - levels.start[level]) / levels.width[level]);
+    int column = static_cast<int>((pixels.begin - levels.start[level]) % levels.width[level]);
+    for (int index = 0; index < pixels.size(); ++index) {
+      places_[index] = {level, row, column};
+      if (++column < levels.width[level]) continue;
+      column = 0;
+      if (++row == levels.height[level]) row = 0, ++level;
+    }
+  }
+
+  // Calls body(index in the tile, sample) for each pixel.
+  template <class Body>
+  UNIHEAD_INLINE void for_each_sample(int64_t offset_group, int tap, Body body) const {
+    const int64_t channel = offset_group * p_.taps() + tap;
+    const T* dy = p_.offset.at<T>(image_, pixels_.begin, 2 * channel);
+    const T* dx = dy + p_.offset.stride[2];
+    const T* mask = p_.mask ? p_.mask.at<T>(image_, pixels_.begin, channel) : nullptr;
+    const int count = static_cast<int>(pixels_.size());
+    // Positions come first, in a loop of their own, so that the loads of many samples can overlap.
+    Sample samples[kTilePixels];
+    for (int index = 0; index < count; ++index) {
+      const auto [level, row, column] = places_[index];
+      const int64_t at = index * p_.offset.stride[1];
+      samples[index] = {p_.sample(level, row, column, tap, dy[at], dx[at]),
+                        mask ? mask[index * p_.mask.stride[1]] : T(1),
+                        p_.input_levels.start[level]};
+    }
+    for (int index = 0; index < count; ++index) body(index, samples[index]);
+  }
+
+  // Where a corner's channels start in `map`, or `off_map` for a corner that has none.
+  template <class U>
+  UNIHEAD_INLINE U* corner(const Tensor<3>& map, const Sample& sample, int corner, int64_t channel,
+                           U* off_map) const {
+    const int pixel = sample.bilinear.pixel[corner];
+    return pixel == kOffMap ? off_map : map.at<T>(image_, sample.level_start + pixel) + channel;
+  }
+
+  // Writes one tap's masked samples of `channels`, a pixel to each row of kTileStride.
+  void gather(int tap, Range channels, T* tile) const {
+    channels.for_each_group(p_.input.size[2] / p_.offset_groups, [&](int64_t group, Range run) {
+      for_each_sample(group, tap, [&](int index, const Sample& sample) {
+        const T* from[kCorners];
+        T share[kCorners];
+        unroll<kCorners>([&](auto c) {
+          from[c] = corner(p_.input, sample, c, run.begin, kZeros);
+          share[c] = sample.gain * sample.bilinear.weight(c);
+        });
+        T* to = tile + index * kTileStride + (run.begin - channels.begin);
+        for_each_vector<T>(run.size(), [&](int64_t at, auto lanes) {
+          Vec<T> sum = share[0] * load(from[0] + at, lanes);
+          unroll<kCorners - 1>(
+              [&](auto c) { sum += share[c + 1] * load(from[c + 1] + at, lanes); });
+          store(to + at, sum, lanes);
+        });
+      });
+    });
+  }
+
+  alignas(64) static constexpr T kZeros[kMaxBlockChannels] = {};
+
+ private:
+  struct Place {
+    int level, row, column;
+  };
+
+  const DeformConvParams& p_;
+  int64_t image_;
+  Range pixels_;
+  Place places_[kTilePixels];
+};
+
+}  // namespace unihead::cpu

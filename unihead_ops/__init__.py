@@ -1,0 +1,21 @@
+"""Fused operators for object detection in PyTorch."""
+
+from unihead_ops import compat, nn, reference
+from unihead_ops._runtime import use_backend
+from unihead_ops.compat import accelerate
+from unihead_ops.ops.channel_attention import channel_attention
+from unihead_ops.ops.deform_attn import ms_deform_attn
+from unihead_ops.ops.deform_conv import deform_conv2d
+from unihead_ops.ops.dual_axial_attention import dual_axial_attention
+
+__all__ = [
+    "accelerate",
+    "channel_attention",
+    "compat",
+    "deform_conv2d",
+    "dual_axial_attention",
+    "ms_deform_attn",
+    "nn",
+    "reference",
+    "use_backend",
+]

@@ -1,0 +1,85 @@
+"""Multi-scale deformable attention as a module."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from unihead_ops.ops.deform_attn import deform_attn_samples
+from unihead_ops.ops.deform_attn.table import Shapes
+
+
+class MSDeformAttn(nn.Module):
+    """Deformable DETR's module, with its arguments, state dict and initial values.
+
+    The softmax and the location arithmetic run inside the kernel.
+    """
+
+    def __init__(
+        self, d_model: int = 256, n_levels: int = 4, n_heads: int = 8, n_points: int = 4
+    ) -> None:
+        super().__init__()
+        if n_heads < 1 or d_model % n_heads:
+            raise ValueError(f"n_heads is {n_heads}; expected a divisor of d_model, {d_model}")
+        self.d_model, self.n_levels = d_model, n_levels
+        self.n_heads, self.n_points = n_heads, n_points
+        samples = n_heads * n_levels * n_points
+        self.sampling_offsets = nn.Linear(d_model, 2 * samples)
+        self.attention_weights = nn.Linear(d_model, samples)
+        self.value_proj = nn.Linear(d_model, d_model)
+        self.output_proj = nn.Linear(d_model, d_model)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Each head starts out looking its own way, at 1, 2, … steps, with equal weights."""
+        for parameter in self.parameters():
+            parameter.zero_()
+        nn.init.xavier_uniform_(self.value_proj.weight)
+        nn.init.xavier_uniform_(self.output_proj.weight)
+
+        angles = torch.arange(self.n_heads) * (2 * math.pi / self.n_heads)
+        directions = torch.stack([angles.cos(), angles.sin()], dim=-1)
+        directions /= directions.abs().amax(dim=-1, keepdim=True)
+        steps = torch.arange(1, self.n_points + 1)
+        bias = self.sampling_offsets.bias.view(self.n_heads, self.n_levels, self.n_points, 2)
+        bias.copy_(directions[:, None, None] * steps[:, None])
+
+    def forward(
+        self,
+        query: Tensor,
+        reference_points: Tensor,
+        input_flatten: Tensor,
+        input_spatial_shapes: Shapes,
+        input_level_start_index: Tensor | None = None,
+        input_padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Attends from each query to a few points around its reference.
+
+        Args:
+            query: `(B, Q, d_model)`.
+            reference_points: `(B, Q, L, 2)` as `(x, y)`, or `(B, Q, L, 4)` as centres and sizes,
+                with each level spanning 0 to 1. An `L` of 1 serves every level.
+            input_flatten: `(B, S, d_model)`, the levels' pixels one after another.
+            input_spatial_shapes: Each level's `(H, W)`, as a list or a tensor.
+            input_level_start_index: Ignored, since it follows from the shapes.
+            input_padding_mask: `(B, S)`, true at padding.
+
+        Returns:
+            `(B, Q, d_model)`.
+        """
+        value = self.value_proj(input_flatten)
+        if input_padding_mask is not None:
+            value = value.masked_fill(input_padding_mask[..., None], 0)
+        if reference_points.ndim == 4 and reference_points.shape[2] == 1:
+            reference_points = reference_points.expand(-1, -1, self.n_levels, -1)
+        samples = self.n_levels * self.n_points
+        attended = deform_attn_samples(
+            value.unflatten(-1, (self.n_heads, self.d_model // self.n_heads)),
+            input_spatial_shapes,
+            self.sampling_offsets(query).unflatten(-1, (self.n_heads, samples, 2)),
+            self.attention_weights(query).unflatten(-1, (self.n_heads, samples)),
+            [self.n_points] * self.n_levels,
+            reference_points,
+        )
+        return self.output_proj(attended)

@@ -1,0 +1,1 @@
+"""One folder for each operator: its checks, eager reference, registration and launch code."""

@@ -1,0 +1,56 @@
+"""Argument checks for deformable attention. table.py checks the numbers in the level table."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from unihead_ops.ops._checks import check_floats, check_given, check_shape
+from unihead_ops.ops.deform_attn.table import Shapes
+
+
+def check_samples(
+    value: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    sample_axes: Sequence[int | str],
+) -> None:
+    """`sample_axes` is the shape of one query's samples of one head."""
+    check_given(sampling_locations=locations, attention_weights=weights)
+    check_floats(value=value, sampling_locations=locations, attention_weights=weights)
+    check_shape("value", value, ("batch", "pixels", "heads", "head size"))
+    batch, _, heads, _ = value.shape
+    check_shape("sampling_locations", locations, (batch, "queries", heads, *sample_axes, 2))
+    check_shape("attention_weights", weights, locations.shape[:-1])
+    if locations.shape[3] == 0 or locations.shape[-2] == 0:
+        raise ValueError(
+            f"sampling_locations has shape {tuple(locations.shape)}; "
+            "expected at least one level and one point"
+        )
+
+
+def check_reference(value: Tensor, reference: Tensor, queries: int, levels: int) -> None:
+    check_floats(value=value, reference_points=reference)
+    coordinates = 4 if reference.ndim > 0 and reference.shape[-1] == 4 else 2
+    check_shape("reference_points", reference, (value.shape[0], queries, levels, coordinates))
+
+
+def check_table(value: Tensor, shapes: Shapes, starts: Tensor | None) -> None:
+    if isinstance(shapes, Tensor):
+        _check_integers("spatial_shapes", shapes, value, ("levels", 2))
+    elif not isinstance(shapes, Sequence) or not all(
+        hasattr(shape, "__len__") and len(shape) == 2 for shape in shapes
+    ):
+        raise TypeError(f"spatial_shapes is {shapes!r}; expected a tensor or a list of (H, W)")
+    if starts is not None:
+        _check_integers("level_start_index", starts, value, (len(shapes),))
+
+
+def _check_integers(name: str, table: Tensor, value: Tensor, shape: Sequence[int | str]) -> None:
+    if not isinstance(table, Tensor):
+        raise TypeError(f"{name} is a {type(table).__name__}; expected a tensor")
+    if table.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"{name} has type {table.dtype}; expected int64 or int32")
+    if not table.is_cpu and table.device != value.device:
+        raise ValueError(f"{name} is on {table.device}; expected the CPU or {value.device}")
+    check_shape(name, table, shape)

@@ -1,0 +1,1 @@
+"""Prepares the tensors for the CUDA kernels, and launches them."""
