@@ -69,17 +69,34 @@ def split_projection(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _row_attention(q: Tensor, k: Tensor, v: Tensor, *, scale: float, stripe: int) -> Tensor:
     """Attention within each group of `stripe` rows of `(B, H, W, heads, D)` tensors."""
-    batch, height, width, heads, head_size = q.shape
-    groups, leftover = height // stripe, height % stripe
-    if leftover:
+    height = q.shape[1]
+    if stripe > 1 and isinstance(height, torch.SymInt):
+        # An exported graph cannot ask whether the last group is short, so it pads and masks.
+        rows = (height + stripe - 1) // stripe * stripe
+        row = torch.arange(rows, device=q.device)
+        padded = [x.index_select(1, row.clamp(max=height - 1)) for x in (q, k, v)]
+        absent = (row >= height)[:, None].expand(-1, q.shape[2])
+        absent = absent.reshape(rows // stripe, 1, 1, stripe * q.shape[2])
+        return _group_attention(*padded, scale, stripe, absent).index_select(
+            1, torch.arange(height, device=q.device)
+        )
+    if leftover := height % stripe:
         last = _row_attention(*(x[:, -leftover:] for x in (q, k, v)), scale=scale, stripe=leftover)
         rest = _row_attention(*(x[:, :-leftover] for x in (q, k, v)), scale=scale, stripe=stripe)
         return torch.cat([rest, last], dim=1)
+    return _group_attention(q, k, v, scale, stripe, None)
 
-    grouped = (batch, groups, stripe * width, heads, head_size)
+
+def _group_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, stripe: int, absent_keys: Tensor | None
+) -> Tensor:
+    batch, height, width, heads, head_size = q.shape
+    grouped = (batch, height // stripe, stripe * width, heads, head_size)
     queries, keys, values = (x.reshape(grouped).transpose(2, 3) for x in (q, k, v))
-    weights = ((queries * scale) @ keys.transpose(-1, -2)).softmax(dim=-1)
-    return (weights @ values).transpose(2, 3).reshape(q.shape)
+    scores = (queries * scale) @ keys.transpose(-1, -2)
+    if absent_keys is not None:
+        scores = scores.masked_fill(absent_keys, -torch.inf)
+    return (scores.softmax(dim=-1) @ values).transpose(2, 3).reshape(q.shape)
 
 
 def _cross_axis_aggregation(v: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
