@@ -95,3 +95,24 @@ def _rename(state: Mapping[str, Tensor], layers: Mapping[str, str]) -> dict[str,
         layer, dot, leaf = key.rpartition(".")
         renamed[layers.get(layer, layer) + dot + leaf] = tensor
     return renamed
+
+
+def released_keys(key: str) -> list[str]:
+    """The released keys behind one key of a `UniHead`: two to stack for a CAB, otherwise one."""
+    part, _, rest = key.partition(".")
+    if part.endswith("_position"):
+        return [f"pos_ca_{'cls' if part == 'class_position' else 'reg'}.proj.0.{rest}"]
+    index, _, rest = rest.partition(".")
+    number = int(index) + 1
+    suffix = f"_{number}" if number > 1 else ""
+    prefix, layers = {
+        "stems": (f"stem{suffix}", {}),
+        "dat": (f"Csw_block{number}", _DAT_LAYERS),
+        "class_cit": (f"cls_convs{suffix}.0", _CIT_LAYERS),
+        "box_cit": (f"reg_convs{suffix}.0", _CIT_LAYERS),
+    }[part]
+    if rest.startswith("cab_"):
+        return [f"{prefix}.attns.{axis}.get_v.{rest.removeprefix('cab_')}" for axis in range(2)]
+    layer, dot, leaf = rest.rpartition(".")
+    theirs = {ours: name for name, ours in layers.items()}.get(layer, layer)
+    return [f"{prefix}.{theirs}{dot}{leaf}"]
