@@ -128,6 +128,14 @@ def test_onnx(name, tmp_path):
     assert MODELS[name][1] in assert_runtime_agrees(path, model, inputs)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["dcn_v2", "attention_shape_list", "dual_axial", "channel"])
+def test_onnx_by_the_older_exporter(name, tmp_path):
+    model, path = build(name), tmp_path / "model.onnx"
+    torch.onnx.export(model, (images(),), path, dynamo=False)
+    assert_runtime_agrees(path, model, [images()])
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_torch_export_keeps_the_kernels(name):
     model = build(name)

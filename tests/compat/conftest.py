@@ -1,4 +1,5 @@
 import pytest
+import torchvision
 
 import unihead_ops
 
@@ -10,3 +11,10 @@ def mmcv_ops():
     import mmcv.ops
 
     return mmcv.ops
+
+
+@pytest.fixture
+def _restore_torchvision(monkeypatch):
+    """Undoes `compat.torchvision.install()` after the test."""
+    for module in (torchvision.ops, torchvision.ops.deform_conv):
+        monkeypatch.setattr(module, "deform_conv2d", module.deform_conv2d)

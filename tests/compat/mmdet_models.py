@@ -63,12 +63,16 @@ MODELS = {
 
 
 def build(name):
+    return randomize(from_config(shrunk_config(name)))
+
+
+def shrunk_config(name):
     from mmengine import Config
 
     path, changes = MODELS[name]
     config = Config.fromfile(files("mmdet") / ".mim" / "configs" / path)
     config.merge_from_dict({f"model.{key}": value for key, value in (BACKBONE | changes).items()})
-    return randomize(from_config(config))
+    return config
 
 
 def from_config(config):

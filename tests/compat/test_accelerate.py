@@ -16,11 +16,13 @@ import unihead_ops
 from tests.compat import transformers_models
 from tests.compat.checks import (
     assert_same,
+    float_tensors,
     launched_kernels,
     outputs_and_gradients,
     ran_both_passes,
     randomize,
 )
+from tests.test_export import FREE_SIZES, assert_runtime_agrees
 from unihead_ops.compat._mixin import Mixin
 
 
@@ -159,6 +161,14 @@ def test_a_whole_model_compiles(compiler):
     assert ran_both_passes(kernels, "deform_attn")
 
 
+@pytest.mark.parametrize("original", ["torchvision", "mmcv"], indirect=True)
+def test_exports_to_onnx(original, tmp_path):
+    model = unihead_ops.accelerate(original).eval().requires_grad_(False)
+    example, path = torch.randn(2, 4, 10, 12), tmp_path / "model.onnx"
+    torch.onnx.export(model, (example,), path, dynamic_shapes=FREE_SIZES, verbose=False)
+    assert "DeformConv" in assert_runtime_agrees(path, model, [torch.randn(3, 4, 15, 9)])
+
+
 def test_logs_once_what_it_replaced(caplog, recwarn):
     with caplog.at_level(logging.INFO, "unihead_ops"):
         unihead_ops.accelerate(unihead_ops.accelerate(TorchvisionNet()))
@@ -185,9 +195,8 @@ def test_refuses_what_is_not_a_module():
         unihead_ops.accelerate({})
 
 
-def test_install_replaces_torchvisions_function(monkeypatch):
-    for module in (torchvision.ops, torchvision.ops.deform_conv):
-        monkeypatch.setattr(module, "deform_conv2d", module.deform_conv2d)  # Restored afterwards.
+@pytest.mark.usefixtures("_restore_torchvision")
+def test_install_replaces_torchvisions_function():
     model = randomize(TorchvisionNet())
     expected = run(model)
     unihead_ops.compat.torchvision.install()
@@ -204,9 +213,14 @@ def test_importing_us_imports_no_foreign_library():
     assert not {"torchvision", "mmcv", "mmengine", "transformers", "onnx"} & set(modules)
 
 
+class SideBySide(nn.ModuleList):
+    def forward(self, x):
+        return [net(x) for net in self]
+
+
 def train_one_step(model, images):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    model(images).square().mean().backward()
+    sum(output.square().mean() for output in float_tensors(model(images))).backward()
     optimizer.step()
 
 
@@ -224,12 +238,12 @@ def train_on_rank(rank, folder, images):
 
 def test_loads_in_new_processes_and_trains_under_ddp(mmcv_ops, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    model = randomize(nn.Sequential(TorchvisionNet(), MmcvNet(mmcv_ops)))
-    images = torch.randn(2, 4, 14, 16)
+    nets = TorchvisionNet(), MmcvNet(mmcv_ops), TransformersNet("deformable_detr")
+    model, images = randomize(SideBySide(nets)).double(), torch.randn(2, 4, 8, 12).double()
     torch.save(unihead_ops.accelerate(copy.deepcopy(model)), tmp_path / "model.pt")
     torch.multiprocessing.spawn(train_on_rank, (tmp_path, images), nprocs=2)
 
     train_one_step(model, images)
     for rank in range(2):
         trained = torch.load(tmp_path / f"{rank}.pt")
-        torch.testing.assert_close(trained, model.state_dict(), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(trained, model.state_dict(), atol=1e-7, rtol=1e-7)
