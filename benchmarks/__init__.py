@@ -1,0 +1,1 @@
+"""Times the operators, the tower and whole detectors beside their peers."""

@@ -1,0 +1,79 @@
+"""The speed goals, each a ratio to the fastest of some peers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.harness import OURS
+
+Row = dict[str, Any]
+
+FORWARD, BACKWARD, STEP = ("forward",), ("forward+backward",), ("step",)
+BOTH = FORWARD + BACKWARD
+ANY_PEER = ()
+ATTENTION_KERNELS = ("deformops triton", "deformops cuda", "original kernel", "FlashDeformAttn")
+EAGER_ATTENTION = ("eager", "grid_sample")
+EAGER_TOWER = ("eager + torchvision",)
+
+
+@dataclass(frozen=True)
+class Goal:
+    work: str
+    passes: tuple[str, ...]
+    ratio: float
+    against: tuple[str, ...] = ANY_PEER
+    metric: str = "seconds"
+
+    def ratios(self, rows: Sequence[Row]) -> Iterator[tuple[float, str]]:
+        """For each standard case that has one of the peers: the ratio, and the peer's name."""
+        for row in rows:
+            applies = row["standard"] and row["work"] == self.work and row["pass"] in self.passes
+            if applies and (found := best_peer(row, self.against, self.metric)):
+                yield found
+
+
+def best_peer(
+    row: Row, among: tuple[str, ...] = ANY_PEER, metric: str = "seconds"
+) -> tuple[float, str] | None:
+    """The best peer's cost over ours, and its name."""
+    ours = row["contenders"][OURS][metric]
+    costs = [
+        (result[metric] / ours, name)
+        for name, result in row["contenders"].items()
+        if (name in among if among else result["peer"]) and ours and result[metric] is not None
+    ]
+    return min(costs, default=None)
+
+
+GOALS = {
+    "cuda": [
+        Goal("deformable convolution", BOTH, 4),
+        Goal("deformable attention, encoder", BOTH, 2, ATTENTION_KERNELS),
+        Goal("deformable attention, encoder", BOTH, 10, EAGER_ATTENTION),
+        Goal("deformable attention, decoder", BOTH, 1, ATTENTION_KERNELS, "graph_seconds"),
+        Goal("dual-axial attention", BOTH, 3),
+        Goal("channel attention", BOTH, 2),
+        Goal("UniHead tower", BOTH, 3, EAGER_TOWER),
+        Goal("UniHead tower", BOTH, 2, ("compiled",)),
+        Goal("UniHead tower", BACKWARD, 2, EAGER_TOWER, "peak_bytes"),
+        Goal("GFL-UniHead", STEP, 2, EAGER_TOWER),
+        Goal("GFL-UniHead", STEP, 1.3),
+        Goal("TSST", STEP, 2, ("eager + grid_sample",)),
+        Goal("TSST", STEP, 1.3),
+    ],
+    "cpu": [
+        Goal("deformable convolution", FORWARD, 0.8, ("plain convolution",)),
+        Goal("deformable convolution", BACKWARD, 10, ("torchvision",)),
+        Goal("deformable attention, encoder", FORWARD, 20, ("grid_sample",)),
+        Goal("deformable attention, encoder", BACKWARD, 15, ("grid_sample",)),
+        Goal("dual-axial attention", BOTH, 3),
+        Goal("channel attention", BOTH, 2),
+        Goal("UniHead tower", BOTH, 2.5, EAGER_TOWER),
+        Goal("UniHead tower", BACKWARD, 2, EAGER_TOWER, "peak_bytes"),
+        Goal("GFL-UniHead", FORWARD + STEP, 1, ("plain head",)),
+        Goal("TSST", FORWARD + STEP, 2, ("eager + grid_sample",)),
+        Goal("transformers Deformable DETR", FORWARD, 1.5),
+        Goal("transformers RT-DETR", FORWARD, 1),
+        Goal("transformers Mask2Former", FORWARD, 1),
+    ],
+}

@@ -1,0 +1,185 @@
+"""The four operators, called through their public functions once for each level."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import unihead_ops
+from benchmarks import peers, runtimes
+from benchmarks.harness import OURS, Benchmark, Contender, Settings
+from benchmarks.sizes import draw_map, draws, label
+from unihead_ops import reference
+from unihead_ops._measure.inputs import Arguments, Offsets, Shape, leaves, pyramid
+
+OFFSETS: tuple[Offsets, ...] = ("local", "scattered")
+Builders = dict[str, Callable[[], Contender]]
+
+
+def deform_conv2d(settings: Settings) -> Iterator[Benchmark]:
+    shapes = pyramid(*settings.image_size)
+    for offsets, channels_last in itertools.product(OFFSETS, (False, True)):
+        case = f"{offsets}, {'channels-last' if channels_last else 'NCHW'}"
+        options = {"offsets": offsets, "channels_last": channels_last}
+        if not settings.on_gpu:
+            yield _convolution(
+                settings, f"{shapes[1][0]}×{shapes[1][1]}, {case}", shapes[1:2], **options
+            )
+        if settings.on_gpu or offsets == "local":
+            yield _convolution(settings, f"pyramid, {case}", shapes, **options)
+
+    for draw in draws(settings):
+        channels = draw.choice([3, 24, 64, 96, 128, 320, 512, 1024, 2048])
+        groups = draw.choice([g for g in (1, 1, 1, 4, 32, channels) if channels % g == 0])
+        options = {
+            "channels": channels,
+            "out_channels": channels if groups > 1 else draw.choice([16, 64, 100, 256]),
+            "kernel": draw.choice([3, 3, 3, 5]),
+            "stride": draw.choice([1, 1, 2]),
+            "groups": groups,
+            "offsets": draw.choice(OFFSETS),
+            "channels_last": draw.random() < 0.5,
+        }
+        batch, shape = draw_map(draw, settings, channels)
+        yield _convolution(settings, label(batch, shape, options), [shape], batch, **options)
+
+
+def _convolution(
+    settings: Settings, case: str, shapes: Sequence[Shape], batch: int | None = None, **options: Any
+) -> Benchmark:
+    levels = [settings.inputs(batch).deform_conv2d(shape, **options) for shape in shapes]
+    narrow = [_in_one_type(arguments, settings.dtype) for arguments in levels]
+    contenders: Builders = {
+        OURS: partial(_per_level, unihead_ops.deform_conv2d, levels),
+        "eager": partial(_per_level, reference.deform_conv2d, levels),
+        "plain convolution": partial(_per_level, peers.plain_convolution, levels, is_peer=False),
+    }
+    for name, load in peers.CONVOLUTIONS.items():
+        contenders[name] = partial(_loaded, load, narrow)
+    if not settings.on_gpu and settings.dtype == torch.float32:
+        contenders["ONNX Runtime"] = partial(runtimes.onnx_runtime, levels)
+        contenders["OpenVINO"] = partial(runtimes.openvino, levels)
+    return Benchmark("deformable convolution", case, contenders, is_standard=batch is None)
+
+
+def ms_deform_attn(settings: Settings) -> Iterator[Benchmark]:
+    shapes = pyramid(*settings.image_size, levels=4)
+    for offsets in OFFSETS:
+        yield _attention(settings, "encoder", offsets, shapes, offsets=offsets)
+    for queries, offsets in itertools.product((300, 900), OFFSETS):
+        case = f"{queries} queries, {offsets}"
+        yield _attention(settings, "decoder", case, shapes, queries=queries, offsets=offsets)
+
+    for draw in draws(settings):
+        options: dict[str, Any] = {
+            "queries": draw.choice([None, None, 100, 1500]),
+            "heads": draw.choice([1, 4, 6, 8, 16]),
+            "head_size": draw.choice([8, 16, 24, 32, 64, 128]),
+            "points": draw.choice([1, 3, 4, 8]),
+            "offsets": draw.choice(OFFSETS),
+        }
+        batch, shape = draw_map(draw, settings, options["heads"] * options["head_size"])
+        shapes = pyramid(8 * shape[0], 8 * shape[1], levels=draw.randint(1, 5))
+        case = label(batch, shape, {"levels": len(shapes), **options})
+        role = "decoder" if options["queries"] else "encoder"
+        yield _attention(settings, role, case, shapes, batch, **options)
+
+
+def _attention(
+    settings: Settings,
+    role: str,
+    case: str,
+    shapes: Sequence[Shape],
+    batch: int | None = None,
+    **options: Any,
+) -> Benchmark:
+    arguments = settings.inputs(batch).ms_deform_attn(shapes, **options)
+    narrow = _in_one_type(arguments, settings.dtype)
+    listed = {"spatial_shapes": list(shapes)}  # Spares the eager forms a read from the device.
+
+    def kernel(load: peers.Loader) -> Contender:
+        attend = load()
+        return Contender(lambda: [attend(*narrow.values())], leaves(narrow))
+
+    contenders: Builders = {
+        OURS: partial(_per_level, unihead_ops.ms_deform_attn, [arguments]),
+        "eager": partial(_per_level, reference.ms_deform_attn, [arguments | listed]),
+        "grid_sample": partial(_per_level, peers.grid_sample_attention, [narrow | listed]),
+    }
+    for name, load in peers.ATTENTION_KERNELS.items():
+        if settings.on_gpu or not name.startswith("deformops"):
+            contenders[name] = partial(kernel, load)
+    if settings.on_gpu:
+        contenders["FlashDeformAttn"] = partial(_flash_deform_attn, *narrow.values())
+    return Benchmark(f"deformable attention, {role}", case, contenders, is_standard=batch is None)
+
+
+def _flash_deform_attn(
+    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
+) -> Contender:
+    """It reads each head's locations and logits from one tensor, which its users would predict."""
+    from DCNv4.functions import FlashDeformAttnFunction
+
+    packed = torch.cat([locations.flatten(3), weights.flatten(3).log()], dim=3).detach()
+    arguments = value, shapes, starts, packed.requires_grad_(), len(value), weights.shape[4]
+    return Contender(lambda: [FlashDeformAttnFunction.apply(*arguments)], [value, packed])
+
+
+def dual_axial_attention(settings: Settings) -> Iterator[Benchmark]:
+    rivals = {"eager": reference.dual_axial_attention, "SDPA": peers.sdpa_dual_axial}
+    return _dense_attention(settings, "dual_axial_attention", "dual-axial attention", rivals)
+
+
+def channel_attention(settings: Settings) -> Iterator[Benchmark]:
+    rivals = {"eager": reference.channel_attention}
+    return _dense_attention(settings, "channel_attention", "channel attention", rivals)
+
+
+def _dense_attention(
+    settings: Settings, operator: str, work: str, rivals: dict[str, Any]
+) -> Iterator[Benchmark]:
+    def benchmark(
+        case: str, shapes: Sequence[Shape], batch: int | None = None, **options: int
+    ) -> Benchmark:
+        levels = [getattr(settings.inputs(batch), operator)(shape, **options) for shape in shapes]
+        functions = {OURS: getattr(unihead_ops, operator), **rivals}
+        if settings.on_gpu:
+            torch.compiler.reset()
+            functions |= {
+                f"compiled {n}": torch.compile(f, dynamic=False) for n, f in rivals.items()
+            }
+        contenders: Builders = {n: partial(_per_level, f, levels) for n, f in functions.items()}
+        return Benchmark(work, case, contenders, is_standard=batch is None)
+
+    yield benchmark("pyramid", pyramid(*settings.image_size))
+    for draw in draws(settings):
+        options = {
+            "heads": draw.choice([1, 2, 3, 8]),
+            "head_size": draw.choice([8, 16, 24, 32, 64, 128]),
+        }
+        batch, shape = draw_map(draw, settings, options["heads"] * options["head_size"])
+        yield benchmark(label(batch, shape, options), [shape], batch, **options)
+
+
+def _per_level(
+    function: peers.Operator, levels: Sequence[Arguments], is_peer: bool = True
+) -> Contender:
+    every_leaf = [leaf for arguments in levels for leaf in leaves(arguments)]
+    return Contender(lambda: [function(**arguments) for arguments in levels], every_leaf, is_peer)
+
+
+def _loaded(load: peers.Loader, levels: Sequence[Arguments]) -> Contender:
+    return _per_level(load(), levels)
+
+
+def _in_one_type(arguments: Arguments, dtype: torch.dtype) -> Arguments:
+    """Peers want coordinates in the features' type. The cast is not on their clock."""
+    return {
+        name: value.detach().to(dtype).requires_grad_()
+        if isinstance(value, Tensor) and value.requires_grad
+        else value
+        for name, value in arguments.items()
+    }
