@@ -39,7 +39,8 @@ def accelerate(model: Model) -> Model:
 
     replaced: Counter[str] = Counter()
     for module in model.modules():
-        if isinstance(module, Mixin) or (fast_class := _accelerated_class(type(module))) is None:
+        cls: type = type(module)
+        if issubclass(cls, Mixin) or (fast_class := _accelerated_class(cls)) is None:
             continue
         if obstacle := fast_class.obstacle(module):
             warnings.warn(f"accelerate left {fast_class.__name__} alone: {obstacle}", stacklevel=2)
@@ -62,7 +63,7 @@ def accelerate(model: Model) -> Model:
 
 
 @functools.cache
-def _accelerated_class(cls: type[nn.Module]) -> type[Mixin] | None:
+def _accelerated_class(cls: type) -> type[Mixin] | None:
     """The subclass of `cls` that runs our operators, or None if `cls` is not one that we know."""
     for ancestor in cls.__mro__:
         if (mixin := _mixin_for(ancestor)) is None:
@@ -80,11 +81,11 @@ def _mixin_for(cls: type) -> type[Mixin] | None:
     return next((mixin for pattern, mixin in _MIXINS.items() if fnmatchcase(name, pattern)), None)
 
 
-def _reducer(cls: type[nn.Module]) -> object:
+def _reducer(cls: type) -> object:
     """A class made at run time has no name to pickle, so its instances record the foreign one."""
     return lambda module, _protocol: (_restore, (cls,), module.__getstate__())
 
 
-def _restore(cls: type[nn.Module]) -> nn.Module:
+def _restore(cls: type) -> nn.Module:
     """An empty accelerated `cls`, for pickle to fill. Saved models refer to this name."""
     return object.__new__(_accelerated_class(cls) or cls)

@@ -87,7 +87,8 @@ def sigmoid_focal_loss_backward(
     def loss(logits: Tensor) -> Tensor:
         return _focal_loss(logits, target, weight, gamma, alpha)
 
-    grad_input.copy_(*recomputed_gradients(loss, [input], [True], torch.ones_like(input)))
+    (gradient,) = recomputed_gradients(loss, [input], [True], torch.ones_like(input))
+    grad_input.copy_(gradient)
 
 
 def _focal_loss(

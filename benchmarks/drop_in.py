@@ -1,0 +1,80 @@
+"""transformers' models, end to end, before and after `accelerate`."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from benchmarks.harness import OURS, Benchmark, Contender, Settings
+from unihead_ops import accelerate
+from unihead_ops._measure import clocks
+
+STRIDE = 32  # RT-DETR's neck needs sides that are multiples of this,
+SMALLEST_SIDE = 128  # and its decoder needs 300 pixels to choose its queries from.
+
+
+def drop_in(settings: Settings) -> Iterator[Benchmark]:
+    height, width = (max(SMALLEST_SIDE, side + -side % STRIDE) for side in settings.image_size)
+    images = torch.randn(settings.inputs().batch, 3, height, width, device=settings.device)
+    # Mask2Former's decoder thresholds its masks, which magnifies rounding. So its check reads
+    # the pixel decoder, which holds all its deformable attention.
+    for name, backbone, build, checked_output in (
+        ("Deformable DETR", "ResNet-50", _deformable_detr, "last_hidden_state"),
+        ("RT-DETR", "ResNet-50", _rt_detr, "last_hidden_state"),
+        ("Mask2Former", "Swin-T", _mask2former, "pixel_decoder_last_hidden_state"),
+    ):
+        contender = partial(_contender, settings, images, build, checked_output)
+        yield Benchmark(
+            f"transformers {name}",
+            f"{backbone}, {height}×{width}",
+            {
+                OURS: partial(contender, accelerated=True),
+                "eager": partial(contender, accelerated=False),
+            },
+            passes=("forward",),
+            tolerance=10 * clocks.tolerance(settings.dtype),
+            can_capture=False,
+        )
+
+
+def _contender(
+    settings: Settings,
+    images: Tensor,
+    build: Callable[[], nn.Module],
+    checked_output: str,
+    accelerated: bool,
+) -> Contender:
+    torch.manual_seed(settings.seed)
+    model = build()
+    # The library's initial weights give every query the same offsets, and let activations vanish
+    # or overflow. These keep activations near one, and spread offsets by a pixel or two.
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5)
+    model.to(settings.device).eval().requires_grad_(False)
+    if accelerated:
+        accelerate(model)
+
+    def forward() -> list[Tensor]:
+        with settings.autocast():
+            return [model(images)[checked_output]]
+
+    return Contender(forward)
+
+
+def _deformable_detr() -> nn.Module:
+    backbone = transformers.ResNetConfig(out_indices=[2, 3, 4])
+    config = transformers.DeformableDetrConfig(backbone_config=backbone, num_labels=91)
+    return transformers.DeformableDetrForObjectDetection(config)
+
+
+def _rt_detr() -> nn.Module:
+    return transformers.RTDetrForObjectDetection(transformers.RTDetrConfig(num_labels=80))
+
+
+def _mask2former() -> nn.Module:
+    backbone = transformers.SwinConfig(out_indices=[1, 2, 3, 4])
+    config = transformers.Mask2FormerConfig(backbone_config=backbone, num_labels=80)
+    return transformers.Mask2FormerForUniversalSegmentation(config)
