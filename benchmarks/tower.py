@@ -52,7 +52,7 @@ def _tower(
 
         def forward() -> list[Tensor]:
             # Views, since PyTorch's FLOP counter cannot follow a module whose input is a leaf.
-            views = [level[...] for level in levels]
+            views = [level[...] for level in levels] if torch.is_grad_enabled() else levels
             with assembly(), settings.autocast():
                 class_features, box_features = module(views)
             return [*class_features, *box_features]

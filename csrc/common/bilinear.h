@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "common/tensor.h"
 
@@ -14,30 +15,42 @@ namespace unihead {
 inline constexpr int kCorners = 4;  // Top left, top right, bottom left, bottom right.
 inline constexpr int kOffMap = -1;
 
-// Free of branches, so that the CPU compiler can vectorise a loop over samples.
-template <class Real>
+template <class To, class From>
+UNIHEAD_INLINE To convert_number(From from) {
+#ifndef __CUDACC__
+  if constexpr (!std::is_arithmetic_v<From>) {
+    return __builtin_convertvector(from, To);
+  } else
+#endif
+    return static_cast<To>(from);
+}
+
+// Real and Int are numbers, or on the CPU vectors of them, so there are no branches.
+template <class Real, class Int = int>
 struct Bilinear {
-  int pixel[kCorners];  // y · width + x, or kOffMap.
+  Int pixel[kCorners];  // y · width + x, or kOffMap.
   Real down, right;     // The position's distance from the top left corner.
 
   Bilinear() = default;
 
-  UNIHEAD_INLINE Bilinear(Real y, Real x, int height, int width) {
-    const bool on_map = (y > Real(-1)) & (y < Real(height)) & (x > Real(-1)) & (x < Real(width));
-    const Real top = std::floor(on_map ? y : Real(0));
-    const Real left = std::floor(on_map ? x : Real(0));
-    const Real nan_or_zero = y != y ? y : x != x ? x : Real(0);
-    down = on_map ? y - top : nan_or_zero;
-    right = on_map ? x - left : nan_or_zero;
+  UNIHEAD_INLINE Bilinear(Real y, Real x, Int height, Int width) {
+    const Int off_map = Int{} + kOffMap;
+    const auto on_map = (y > -1) & (y < convert_number<Real>(height)) &  //
+                        (x > -1) & (x < convert_number<Real>(width));
+    const Real y_on_map = on_map ? y : Real{}, x_on_map = on_map ? x : Real{};
+    const Int row = y_on_map < 0 ? off_map : convert_number<Int>(y_on_map);
+    const Int column = x_on_map < 0 ? off_map : convert_number<Int>(x_on_map);
+    const Real nan_or_zero = y != y ? y : x != x ? x : Real{};
+    down = on_map ? y - convert_number<Real>(row) : nan_or_zero;
+    right = on_map ? x - convert_number<Real>(column) : nan_or_zero;
 
-    const int row = static_cast<int>(top), column = static_cast<int>(left);
-    const bool has_top = on_map & (row >= 0), has_bottom = on_map & (row + 1 < height);
-    const bool has_left = column >= 0, has_right = column + 1 < width;
-    const int first = row * width + column;
-    pixel[0] = has_top & has_left ? first : kOffMap;
-    pixel[1] = has_top & has_right ? first + 1 : kOffMap;
-    pixel[2] = has_bottom & has_left ? first + width : kOffMap;
-    pixel[3] = has_bottom & has_right ? first + width + 1 : kOffMap;
+    const auto has_top = on_map & (row >= 0), has_bottom = on_map & (row + 1 < height);
+    const auto has_left = column >= 0, has_right = column + 1 < width;
+    const Int first = row * width + column;
+    pixel[0] = has_top & has_left ? first : off_map;
+    pixel[1] = has_top & has_right ? first + 1 : off_map;
+    pixel[2] = has_bottom & has_left ? first + width : off_map;
+    pixel[3] = has_bottom & has_right ? first + width + 1 : off_map;
   }
 
   UNIHEAD_INLINE Real weight(int corner) const {

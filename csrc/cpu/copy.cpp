@@ -6,21 +6,13 @@
 namespace unihead::cpu {
 namespace {
 
-// Transposes a square of vectors in registers, by log2(lanes) perfect shuffles.
 template <class T>
 __attribute__((flatten)) void transpose_square(const T* from, int64_t from_stride, T* to,
                                                int64_t to_stride) {
-  constexpr int kSide = kLanes<T>;
-  Vec<T> rows[kSide], shuffled[kSide];
-  unroll<kSide>([&](auto row) { rows[row] = load(from + row * from_stride); });
-  unroll<std::countr_zero(unsigned{kSide})>([&](auto) {
-    unroll<kSide / 2>([&](auto row) {
-      shuffled[2 * row] = interleave<0>(rows[row], rows[row + kSide / 2]);
-      shuffled[2 * row + 1] = interleave<1>(rows[row], rows[row + kSide / 2]);
-    });
-    unroll<kSide>([&](auto row) { rows[row] = shuffled[row]; });
-  });
-  unroll<kSide>([&](auto row) { store(to + row * to_stride, rows[row]); });
+  Vec<T> rows[kLanes<T>];
+  unroll<kLanes<T>>([&](auto row) { rows[row] = load(from + row * from_stride); });
+  transpose(rows);
+  unroll<kLanes<T>>([&](auto row) { store(to + row * to_stride, rows[row]); });
 }
 
 struct CopyParams {

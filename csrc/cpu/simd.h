@@ -160,6 +160,21 @@ UNIHEAD_INLINE V interleave(V a, V b) {
   }(std::make_integer_sequence<int, kCount>{});
 }
 
+// Takes Count vectors as a matrix of lanes × Count numbers, row by row, and leaves a column in
+// each.
+template <class V, int Count>
+UNIHEAD_INLINE void transpose(V (&vectors)[Count]) {
+  // Each perfect shuffle rotates the bits of an element's index by one place.
+  unroll<std::countr_zero(sizeof(V) / sizeof(Lane<V>))>([&](auto) {
+    V shuffled[Count];
+    unroll<Count / 2>([&](auto index) {
+      shuffled[2 * index] = interleave<0>(vectors[index], vectors[index + Count / 2]);
+      shuffled[2 * index + 1] = interleave<1>(vectors[index], vectors[index + Count / 2]);
+    });
+    unroll<Count>([&](auto index) { vectors[index] = shuffled[index]; });
+  });
+}
+
 // Four sums for little more than the price of one, since the vectors share their shuffles.
 template <class V>
 UNIHEAD_INLINE void reduce_sums(const V (&vectors)[4], Lane<V> (&sums)[4]) {

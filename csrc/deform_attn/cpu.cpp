@@ -13,7 +13,7 @@ template <class T>
 class ForwardWorker {
  public:
   ForwardWorker(const DeformAttnParams& p, int64_t queries)
-      : p_(p), block_(p), corners_(block_), values_(p.value, queries * block_.per_query) {}
+      : p_(p), block_(p), values_(p.value, queries * block_.per_query) {}
 
   void attend(int64_t image, int64_t head, int64_t begin, int64_t end) {
     const int64_t head_size = p_.value.size[3];
@@ -21,7 +21,7 @@ class ForwardWorker {
     for (int64_t first = begin; first < end; first += block_.max_queries) {
       const int64_t queries = std::min(block_.max_queries, end - first);
       block_.place(image, head, first, queries);
-      corners_.find(block_, values_);
+      block_.aim_at(values_);
       for (int64_t query = 0; query < queries; ++query) {
         T* output = p_.output.at<T>(image, first + query, head);
         int64_t channel = 0;
@@ -44,8 +44,8 @@ class ForwardWorker {
     const int64_t first = query * block_.per_query, last = first + block_.per_query;
     for (int64_t sample = first; sample < last; ++sample) {
       unroll<kCorners>([&](auto c) {
-        const T* from = corners_.address(sample, c) + channel;
-        const T share = corners_.share(sample, c);
+        const T* from = block_.corner(sample, c) + channel;
+        const T share = block_.share(sample, c);
         unroll<Vectors>([&](auto v) { sums[v][c] += share * load(from + v * kLanes<T>, lanes); });
       });
     }
@@ -57,7 +57,6 @@ class ForwardWorker {
 
   const DeformAttnParams& p_;
   SampleBlock<T> block_;
-  Corners<T> corners_;
   HeadPixels<T> values_;
 };
 
@@ -70,7 +69,7 @@ class BackwardWorker {
         queries_(p.weights.size[1]),
         wants_slopes_(p.grad_locations || p.grad_weights),
         block_(p),
-        corners_(block_),
+
         values_(p.value, wants_slopes_ ? queries_ * block_.per_query : 0),
         grad_values_(p.grad_value, queries_ * block_.per_query),
         dots_(block_.capacity),
@@ -89,13 +88,13 @@ class BackwardWorker {
       };
       block_.place(image, head, first, queries);
       if (p_.grad_value) {
-        corners_.find(block_, grad_values_);
+        block_.aim_at(grad_values_);
         for_each_query([&](int64_t query, int64_t sample) {
           spread(p_.grad_output.at<T>(image, query, head), sample);
         });
       }
       if (wants_slopes_) {
-        corners_.find(block_, values_);
+        block_.aim_at(values_);
         for_each_query([&](int64_t query, int64_t sample) {
           dot(p_.grad_output.at<T>(image, query, head), sample);
         });
@@ -119,38 +118,37 @@ class BackwardWorker {
       const Vec<T> factor = load(gradient + at, lanes);
       for (int64_t sample = first; sample < last; ++sample) {
         unroll<kCorners>([&](auto c) {
-          T* to = corners_.address(sample, c) + at;
-          store(to, load(to, lanes) + corners_.share(sample, c) * factor, lanes);
+          T* to = block_.corner(sample, c) + at;
+          store(to, load(to, lanes) + block_.share(sample, c) * factor, lanes);
         });
       }
     });
   }
 
   // Dots one query's incoming gradient with each of its corners.
-  void dot(const T* gradient, int64_t first) const {
+  void dot(const T* gradient, int64_t first) {
     for (int64_t sample = first; sample < first + block_.per_query; ++sample) {
       Vec<T> products[kCorners] = {};
       for_each_vector<T>(head_size_, [&](int64_t at, auto lanes) {
         const Vec<T> factor = load(gradient + at, lanes);
         unroll<kCorners>(
-            [&](auto c) { products[c] += factor * load(corners_.address(sample, c) + at, lanes); });
+            [&](auto c) { products[c] += factor * load(block_.corner(sample, c) + at, lanes); });
       });
       reduce_sums(products, dots_[sample].corner);
     }
   }
 
-  UNIHEAD_INLINE void find_slopes(int64_t sample) const {
-    const Bilinear<T> bilinear = block_.bilinear(sample);
-    const T weight = block_.weight[sample];
-    grad_y_[sample] = weight * block_.scale_y[sample] * bilinear.slope_y(dots_[sample].corner);
-    grad_x_[sample] = weight * block_.scale_x[sample] * bilinear.slope_x(dots_[sample].corner);
-    grad_weight_[sample] = bilinear.blend(dots_[sample].corner);
-  }
-
   void find_slopes() const {
-    const int64_t count = block_.count;
-#pragma omp simd
-    for (int64_t sample = 0; sample < count; ++sample) find_slopes(sample);
+    for (int64_t at = 0; at < block_.count; at += kLanes<T>) {
+      Vec<T> dots[kCorners];
+      std::memcpy(dots, &dots_[at], sizeof dots);
+      transpose(dots);
+      const auto& samples = block_.bilinear[at / kLanes<T>];
+      const Vec<T> weight = load(&block_.weight[at]);
+      store(&grad_y_[at], weight * load(&block_.scale_y[at]) * samples.slope_y(dots));
+      store(&grad_x_[at], weight * load(&block_.scale_x[at]) * samples.slope_x(dots));
+      store(&grad_weight_[at], samples.blend(dots));
+    }
   }
 
   void write_slopes(int64_t image, int64_t query, int64_t head, int64_t first) const {
@@ -182,9 +180,8 @@ class BackwardWorker {
   const int64_t head_size_, queries_;
   const bool wants_slopes_;
   SampleBlock<T> block_;
-  Corners<T> corners_;
   HeadPixels<T> values_, grad_values_;
-  Scratch<Dots> dots_;
+  std::vector<Dots> dots_;
   Scratch<T> grad_y_, grad_x_, grad_weight_;
 };
 

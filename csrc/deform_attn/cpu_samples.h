@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "cpu/copy.h"
@@ -65,40 +66,40 @@ class HeadPixels {
   T* home_ = nullptr;
 };
 
-// The samples of a few queries of one head, as parallel arrays, so that their positions and corners
-// are worked out a vector at a time.
+// The samples of a few queries of one head. They are kept as parallel arrays, so that their
+// positions and corners are worked out a vector at a time.
 template <class T>
 class SampleBlock {
  public:
+  using Ints = decltype(Vec<T>{} < Vec<T>{});
+  using Int = Lane<Ints>;
+
   explicit SampleBlock(const DeformAttnParams& p)
       : per_query(p.weights.size[3]),
         max_queries(std::max<int64_t>(1, 128 / per_query)),
-        capacity(round_up(max_queries * per_query, 16)),
-        y(capacity),
-        x(capacity),
+        capacity(round_up(max_queries * per_query, kLanes<T>)),
         weight(capacity),
         scale_y(capacity),
         scale_x(capacity),
-        height(capacity),
-        width(capacity),
-        start(capacity),
-        p_(p) {
-    int64_t index = 0;
+        bilinear(capacity / kLanes<T>),
+        p_(p),
+        y_(capacity),
+        x_(capacity),
+        corners_(kCorners * capacity),
+        shares_(kCorners * capacity) {
     for (int level = 0; level < p.points.count; ++level) levels_[level] = p.level(level);
     for (int64_t query = 0; query < max_queries; ++query) {
       for (int level = 0; level < p.points.count; ++level) {
-        for (int point = 0; point < p.points.value[level]; ++point, ++index) {
-          height[index] = levels_[level].height;
-          width[index] = levels_[level].width;
-          start[index] = levels_[level].start;
-        }
+        height_.insert(height_.end(), p.points.value[level], levels_[level].height);
+        width_.insert(width_.end(), p.points.value[level], levels_[level].width);
+        start_.insert(start_.end(), p.points.value[level], levels_[level].start);
       }
     }
+    height_.resize(capacity), width_.resize(capacity), start_.resize(capacity);
   }
 
-  // Works out the pixel positions and final weights of `queries` queries from `first_query` on.
+  // Works out the samples of `queries` queries from `first_query` on.
   void place(int64_t image, int64_t head, int64_t first_query, int64_t queries) {
-    count = queries * per_query;
     for (int64_t query = 0; query < queries; ++query) {
       const T* locations = p_.locations.at<T>(image, first_query + query, head);
       const T* weights = p_.weights.at<T>(image, first_query + query, head);
@@ -109,47 +110,51 @@ class SampleBlock {
         place_absolute(locations, weights, query * per_query);
       }
     }
-  }
-
-  UNIHEAD_INLINE Bilinear<T> bilinear(int64_t index) const {
-    return {y[index], x[index], height[index], width[index]};
-  }
-
-  // Fills `corners`, kCorners arrays of `capacity`, with addresses in `pixels` and their shares.
-  void find_corners(HeadPixels<T>& pixels, T** corners, T* shares) const {
-    T* const data = pixels.data();
-    T* const off_map = pixels.off_map();
-    const int64_t stride = pixels.stride(), samples = count, row = capacity;
-#pragma omp simd
-    for (int64_t index = 0; index < samples; ++index)
-      find(index, data, off_map, stride, row, corners, shares);
-  }
-
-  const int64_t per_query, max_queries, capacity;
-  int64_t count = 0;
-  Scratch<T> y, x, weight;
-  Scratch<T> scale_y, scale_x;  // A position's derivative with respect to its entry of locations.
-  Scratch<int> height, width;
-  Scratch<int64_t> start;
-
- private:
-  UNIHEAD_INLINE void find(int64_t index, T* data, T* off_map, int64_t stride, int64_t row,
-                           T** corners, T* shares) const {
-    const Bilinear<T> sample = bilinear(index);
-    const int64_t first = start[index];
-    const T gain = weight[index];
-#pragma GCC unroll 4
-    for (int c = 0; c < kCorners; ++c) {
-      corners[c * row + index] =
-          sample.pixel[c] == kOffMap ? off_map : data + (first + sample.pixel[c]) * stride;
-      shares[c * row + index] = gain * sample.weight(c);
+    count = queries * per_query;
+    for (int64_t at = 0; at < count; at += kLanes<T>) {
+      const Bilinear<Vec<T>, Ints> samples(load(&y_[at]), load(&x_[at]), load(&height_[at]),
+                                           load(&width_[at]));
+      bilinear[at / kLanes<T>] = samples;
+      unroll<kCorners>([&](auto c) {
+        store(&shares_[c * capacity + at], load(&weight[at]) * samples.weight(c));
+      });
     }
   }
 
+  // Makes `corner` point into these pixels.
+  void aim_at(HeadPixels<T>& pixels) {
+    T *const data = pixels.data(), *const off_map = pixels.off_map();
+    const int64_t stride = pixels.stride(), samples = count;
+    for (int64_t at = 0; at < samples; at += kLanes<T>) {
+      for (int c = 0; c < kCorners; ++c) {
+        const auto indices =
+            std::bit_cast<std::array<Int, kLanes<T>>>(bilinear[at / kLanes<T>].pixel[c]);
+        const int64_t* start = &start_[at];
+        T** to = &corners_[c * capacity + at];
+#pragma omp simd
+        for (int lane = 0; lane < kLanes<T>; ++lane) {
+          const int64_t pixel = indices[lane], offset = (start[lane] + pixel) * stride;
+          to[lane] = pixel == kOffMap ? off_map : data + offset;
+        }
+      }
+    }
+  }
+
+  T* corner(int64_t sample, int corner) const { return corners_[corner * capacity + sample]; }
+  // The sample's weight times the corner's.
+  T share(int64_t sample, int corner) const { return shares_[corner * capacity + sample]; }
+
+  const int64_t per_query, max_queries, capacity;
+  int64_t count = 0;
+  std::vector<T> weight;
+  std::vector<T> scale_y, scale_x;  // A position's derivative with respect to its location.
+  Scratch<Bilinear<Vec<T>, Ints>> bilinear;
+
+ private:
   UNIHEAD_INLINE void set(int64_t index, const T* location, Placement<T> along_x,
                           Placement<T> along_y) {
-    x[index] = along_x.position(location[0]);
-    y[index] = along_y.position(location[1]);
+    x_[index] = along_x.position(location[0]);
+    y_[index] = along_y.position(location[1]);
     scale_x[index] = along_x.scale;
     scale_y[index] = along_y.scale;
   }
@@ -158,8 +163,8 @@ class SampleBlock {
 #pragma omp simd
     for (int64_t sample = 0; sample < per_query; ++sample) {
       const int64_t index = first + sample;
-      set(index, locations + 2 * sample, Placement<T>::absolute(width[index]),
-          Placement<T>::absolute(height[index]));
+      set(index, locations + 2 * sample, Placement<T>::absolute(width_[index]),
+          Placement<T>::absolute(height_[index]));
       weight[index] = weights[sample];
     }
   }
@@ -194,25 +199,10 @@ class SampleBlock {
 
   const DeformAttnParams& p_;
   DeformAttnParams::Level levels_[kMaxLevels];
-};
-
-// Where each sample's corners are, and how much of each it takes.
-template <class T>
-class Corners {
- public:
-  explicit Corners(const SampleBlock<T>& block)
-      : row_(block.capacity), addresses_(kCorners * row_), shares_(kCorners * row_) {}
-
-  void find(const SampleBlock<T>& block, HeadPixels<T>& pixels) {
-    block.find_corners(pixels, addresses_.data(), shares_.data());
-  }
-
-  T* address(int64_t sample, int corner) const { return addresses_[corner * row_ + sample]; }
-  T share(int64_t sample, int corner) const { return shares_[corner * row_ + sample]; }
-
- private:
-  const int64_t row_;
-  Scratch<T*> addresses_;
+  std::vector<Int> height_, width_;
+  std::vector<int64_t> start_;
+  std::vector<T> y_, x_;
+  Scratch<T*> corners_;
   Scratch<T> shares_;
 };
 
