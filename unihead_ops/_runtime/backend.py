@@ -77,8 +77,8 @@ def _why_no_cuda(device: torch.device) -> str | None:
         _import_kernels("cuda")
     except ImportError:
         return (
-            "the package was built without its CUDA kernels. Put nvcc 12.1 or newer on PATH, and "
-            "reinstall with `pip install --force-reinstall --no-deps --no-cache-dir .`"
+            "the package was built without its CUDA kernels. Put nvcc 12.1 or newer on PATH and "
+            "run `pip install .` again, or run `UNIHEAD_CUDA=wheels pip install .`"
         )
     try:
         CUDA.launch("probe", tensor=torch.empty(0, device=device))
