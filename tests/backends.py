@@ -10,18 +10,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from tests.emulator import EmulatedBackend
 from unihead_ops import use_backend
 from unihead_ops._runtime.backend import INSTRUCTION_SETS, Backend, cpu_backends
 
 BACKENDS = (*INSTRUCTION_SETS, "emulated", "cuda")
-
-
-class EmulatedBackend(Backend):
-    @property
-    def library(self):
-        from tests import emulator
-
-        return emulator.load()
 
 
 @dataclass(frozen=True)
@@ -42,7 +35,7 @@ def activate(name):
     if name == "emulated":
         if torch.cuda.is_available():
             pytest.skip("the GPU runs these kernels itself")
-        kernels = EmulatedBackend(name, is_gpu=True)
+        kernels = EmulatedBackend()
     else:
         kernels = cpu_backends()[0] if name == "cpu" else Backend(name, is_gpu=False)
         if kernels not in cpu_backends():

@@ -1,1 +1,116 @@
 """Prepares the tensors for the CUDA kernels, and launches them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unihead_ops._runtime import Backend
+from unihead_ops.ops import _cuda
+from unihead_ops.ops._cuda import Sums, card_of, coordinates, gatherable, largest, sort_bytes
+from unihead_ops.ops.deform_attn.table import LevelTable
+
+_RECORD_BYTES = 16  # Of Record in csrc/deform_attn/cuda_backward.cu.
+
+# From this many samples for each pixel and head, sorting them saves more atomics than it costs.
+SORT_DENSITY = 2.0
+
+
+class Block(NamedTuple):
+    """A variant of the kernels that go query by query."""
+
+    threads: int
+    deep_prefetch: bool  # The forward pass requests four samples at once, at half the occupancy.
+
+
+BLOCKS = (Block(512, False), Block(256, False), Block(128, True), Block(64, True))
+
+
+def choose_block(rows: int, row_bytes: int, multiprocessors: int) -> Block:
+    """The largest block, whose queries share most in L1, that still gives every part work."""
+    threads = rows * min(max(row_bytes // _cuda.CHUNK_BYTES, 4), 32)
+    return next((b for b in BLOCKS if threads >= 4 * multiprocessors * b.threads), BLOCKS[-1])
+
+
+def _block_for(backend: Backend, output: Tensor) -> Block:
+    batch, queries, heads, head_size = output.shape
+    card = card_of(backend, output.device)
+    return choose_block(batch * queries * heads, head_size * output.itemsize, card.multiprocessors)
+
+
+def forward(
+    backend: Backend,
+    table: LevelTable,
+    value: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    reference: Tensor | None,
+    output: Tensor,
+) -> None:
+    backend.launch(
+        "deform_attn_forward",
+        output=output,
+        value=gatherable(backend, value),
+        locations=coordinates(locations),
+        weights=coordinates(weights),
+        reference=coordinates(reference),
+        **table._asdict(),
+        **_block_for(backend, output)._asdict(),
+    )
+
+
+def backward(
+    backend: Backend,
+    table: LevelTable,
+    grad_output: Tensor,
+    value: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    reference: Tensor | None,
+    needs: Sequence[bool],
+) -> Sequence[Tensor | None]:
+    needs_value, needs_locations, needs_weights = needs
+    locations, weights = coordinates(locations), coordinates(weights)
+    batch, pixels, heads, _ = value.shape
+    samples = weights.shape[1] * weights.shape[3]
+
+    def bound() -> Tensor | float:
+        return largest(grad_output) * largest(weights if reference is None else None) * samples
+
+    sums = Sums.for_gradient_of(value, bound) if needs_value else Sums()
+    grad_locations = locations.new_empty(locations.shape) if needs_locations else None
+    # The softmax's gradient subtracts a mean from what is stored here, so that must not be rounded.
+    weights_type = weights.dtype if reference is None else torch.float32
+    grad_weights = weights.new_empty(weights.shape, dtype=weights_type) if needs_weights else None
+    batched = {
+        "grad_output": gatherable(backend, grad_output),
+        "value": gatherable(backend, value),
+        "locations": locations,
+        "weights": weights,
+        "reference": coordinates(reference),
+        "sums": sums.sums,
+        "grad_locations": grad_locations,
+        "grad_weights": grad_weights,
+    }
+
+    images, workspace = batch, None
+    if needs_value and (sums.range is not None or samples >= SORT_DENSITY * pixels):
+        image_bytes = sort_bytes(heads, pixels, samples, _RECORD_BYTES)
+        images = min(max(_cuda.WORKSPACE_BYTES // image_bytes, 1), batch)
+        workspace = value.new_empty(images * image_bytes, dtype=torch.uint8)
+    threads = _block_for(backend, grad_output).threads
+    for first in range(0, batch, images):
+        part = {
+            name: tensor if tensor is None or images == batch else tensor[first : first + images]
+            for name, tensor in batched.items()
+        }
+        backend.launch(
+            "deform_attn_backward",
+            **part,
+            **table._asdict(),
+            range=sums.range,
+            workspace=workspace,
+            threads=threads,
+        )
+    return sums.finish(backend, value), grad_locations, grad_weights

@@ -1,1 +1,197 @@
-"""Prepares the tensors for the CUDA kernels, and launches them."""
+"""Prepares the tensors for the CUDA kernels, and launches them.
+
+Half precision takes one tensor-core kernel forward. Everything else works on bounded parts of the
+column matrix, whose plain products go to cuBLAS, and so follow PyTorch's TF32 setting. Those
+products all name their `out`, which keeps autocast away from them.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unihead_ops._runtime import Backend
+from unihead_ops.ops import _cuda
+from unihead_ops.ops._cuda import Sums, card_of, coordinates, gatherable, largest, sort_bytes
+from unihead_ops.ops.deform_conv.geometry import Geometry
+
+_SPARE_BINS = 256  # Also kSpareBins in csrc/deform_conv/cuda_backward.cu.
+_RECORD_BYTES = 4
+
+
+class Tile(NamedTuple):
+    """A variant of the tensor-core kernel in csrc/deform_conv/cuda_forward.cu."""
+
+    pixels: int
+    outputs: int
+    cost: int  # For comparing tiles: the cycles of L1 and shared-memory traffic in one step.
+
+
+TILES = (Tile(128, 256, 1920), Tile(64, 256, 1344), Tile(64, 128, 960), Tile(32, 64, 416))
+
+
+def choose_tile(batch: int, pixels: int, outputs: int, multiprocessors: int) -> Tile:
+    """The tile that gives the busiest multiprocessor the least to do."""
+
+    def cost(tile: Tile) -> int:
+        blocks = batch * -(-pixels // tile.pixels) * -(-outputs // tile.outputs)
+        return -(-blocks // multiprocessors) * tile.cost
+
+    return min(TILES, key=cost)
+
+
+def suits_tensor_cores(input: Tensor, geometry: Geometry) -> bool:
+    """A step has 64 channels of one offset group, so much narrower groups would waste it."""
+    channels = input.shape[2] // geometry.offset_groups
+    return input.itemsize == 2 and geometry.groups == 1 and channels % 8 == 0 and channels >= 32
+
+
+class _Part(NamedTuple):
+    """Some whole images, or some output pixels of one. Named as the fields of ColumnPart."""
+
+    columns: Tensor  # (groups, images · tokens, taps, channels of a group)
+    first_image: int
+    images: int
+    first_token: int
+    tokens: int
+
+    def of(self, maps: Tensor) -> Tensor:
+        images = slice(self.first_image, self.first_image + self.images)
+        return maps[images, self.first_token : self.first_token + self.tokens]
+
+
+def _parts(geometry: Geometry, input: Tensor, pixels: int) -> Iterator[_Part]:
+    """Parts of nearly equal size, which share one buffer."""
+    batch, _, channels = input.shape
+    taps = geometry.kernel_h * geometry.kernel_w
+    most = max(_cuda.WORKSPACE_BYTES // (taps * channels * input.itemsize), 1)
+    images, tokens = _even_step(batch, max(most // pixels, 1)), _even_step(pixels, most)
+    buffer = input.new_empty(images * tokens * taps * channels)
+    for image in range(0, batch, images):
+        for token in range(0, pixels, tokens):
+            count, length = min(images, batch - image), min(tokens, pixels - token)
+            shape = geometry.groups, count * length, taps, channels // geometry.groups
+            columns = buffer[: count * length * taps * channels].view(shape)
+            yield _Part(columns, image, count, token, length)
+
+
+def _even_step(total: int, most: int) -> int:
+    steps = -(-total // most)
+    return -(-total // steps)
+
+
+def _taps_first(weight: Tensor) -> Tensor:
+    """`(outputs, kh, kw, channels of a group)`, contiguous and aligned."""
+    weight = weight.permute(0, 2, 3, 1).contiguous()
+    return weight if weight.data_ptr() % _cuda.CHUNK_BYTES == 0 else weight.clone()
+
+
+def forward(
+    backend: Backend,
+    geometry: Geometry,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    output: Tensor,
+) -> None:
+    fields = {
+        "input": gatherable(backend, input),
+        "offset": coordinates(offset),
+        "mask": coordinates(mask),
+        **geometry._asdict(),
+    }
+    weight = _taps_first(weight)
+    card = card_of(backend, input.device)
+    batch, pixels, outputs = output.shape
+    if card.capability >= 80 and suits_tensor_cores(input, geometry):
+        tile = choose_tile(batch, pixels, outputs, card.multiprocessors)
+        backend.launch(
+            "deform_conv_forward",
+            **fields,
+            weight=weight,
+            bias=bias,
+            output=output,
+            tile_pixels=tile.pixels,
+            tile_outputs=tile.outputs,
+        )
+        return
+    matrices = weight.view(geometry.groups, outputs // geometry.groups, -1).mT
+    for part in _parts(geometry, input, pixels):
+        backend.launch("deform_conv_columns", **fields, **part._asdict())
+        _multiply(part, matrices, bias, part.of(output))
+
+
+def _multiply(part: _Part, matrices: Tensor, bias: Tensor | None, output: Tensor) -> None:
+    groups, depth, width = matrices.shape
+    if groups == 1:  # cuBLAS writes each image's output in place, in either layout.
+        columns = part.columns.view(part.images, part.tokens, depth)
+        matrices, product = matrices.expand(part.images, depth, width), output
+    else:
+        columns = part.columns.flatten(2)
+        product = columns.new_empty(groups, columns.shape[1], width)
+    if bias is None:
+        torch.bmm(columns, matrices, out=product)
+    else:
+        torch.baddbmm(bias.reshape(groups, 1, width), columns, matrices, out=product)
+    if groups > 1:
+        by_group = product.view(groups, part.images, part.tokens, width).permute(1, 2, 0, 3)
+        output.unflatten(2, (groups, width)).copy_(by_group)
+
+
+def backward(
+    backend: Backend,
+    geometry: Geometry,
+    grad_output: Tensor,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    needs: Sequence[bool],
+) -> Sequence[Tensor | None]:
+    needs_input, needs_offset, needs_mask, needs_weight = needs
+    offset, mask = coordinates(offset), coordinates(mask)
+    grad_output = gatherable(backend, grad_output)
+    _, pixels, outputs = grad_output.shape
+    groups, taps = geometry.groups, geometry.kernel_h * geometry.kernel_w
+
+    def bound() -> Tensor | float:
+        column = largest(grad_output) * largest(weight.abs().sum(0, dtype=torch.float32))
+        return column * largest(mask) * (pixels * taps)
+
+    sums = Sums.for_gradient_of(input, bound) if needs_input else Sums()
+    grad_offset = offset.new_empty(offset.shape) if needs_offset else None
+    grad_mask = mask.new_empty(mask.shape) if needs_mask and mask is not None else None
+    grad_weight = None
+    fields = {"input": gatherable(backend, input), "offset": offset, "mask": mask}
+    matrices = _taps_first(weight).view(groups, outputs // groups, -1)
+
+    for part in _parts(geometry, input, pixels):
+        columns = part.columns.flatten(2)
+        gradients = part.of(grad_output).reshape(-1, groups, outputs // groups).transpose(0, 1)
+        if needs_input or needs_offset or needs_mask:
+            torch.bmm(gradients, matrices, out=columns)
+            planes, bins = part.images * geometry.offset_groups, input.shape[1] + _SPARE_BINS
+            size = sort_bytes(planes, bins, part.tokens * taps, _RECORD_BYTES)
+            backend.launch(
+                "deform_conv_backward",
+                **fields,
+                **geometry._asdict(),
+                **part._asdict(),
+                **sums._asdict(),
+                grad_offset=grad_offset,
+                grad_mask=grad_mask,
+                workspace=input.new_empty(size, dtype=torch.uint8),
+                refill_columns=needs_weight,
+            )
+        else:
+            backend.launch("deform_conv_columns", **fields, **geometry._asdict(), **part._asdict())
+        if needs_weight:
+            term = torch.bmm(gradients.mT, columns, out=torch.empty_like(matrices))
+            grad_weight = term if grad_weight is None else grad_weight.float().add_(term)
+
+    if grad_weight is not None:
+        grad_weight = grad_weight.view(outputs, *weight.shape[2:], -1).permute(0, 3, 1, 2)
+    return sums.finish(backend, input), grad_offset, grad_mask, grad_weight

@@ -1,0 +1,55 @@
+// Launching a kernel on PyTorch's stream. A grid has one dimension, since the others end at 65,535.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+#include "common/kernel.h"
+
+namespace unihead::gpu {
+
+inline constexpr int kMaxInt = std::numeric_limits<int>::max();
+inline constexpr size_t kDefaultSharedBytes = 48 * 1024;
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next call would report it again.
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+}
+
+// Python sees a ValueError.
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// This library has its own copy of the runtime, which has not seen PyTorch choose a device.
+inline cudaStream_t enter(const Context& context) {
+  check(cudaSetDevice(context.device));
+  return static_cast<cudaStream_t>(context.stream);
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+template <class Params>
+void launch(void (*kernel)(Params), const Grid& grid, const Params& params,
+            const Context& context) {
+  if (grid.blocks == 0) return;
+  require(grid.blocks <= kMaxInt, "the tensors need more than 2^31 blocks; split the batch");
+  const cudaStream_t stream = enter(context);
+  if (grid.shared_bytes > kDefaultSharedBytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(grid.shared_bytes)));
+  }
+  void* arguments[] = {const_cast<Params*>(&params)};
+  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads),
+                         arguments, grid.shared_bytes, stream));
+}
+
+}  // namespace unihead::gpu

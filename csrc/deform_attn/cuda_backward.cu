@@ -1,0 +1,256 @@
+// Deformable attention's backward pass.
+//
+// The first kernel gathers as the forward pass does, and gives the locations' and weights'
+// gradients. Where samples are sparse, as in a decoder, it also sends each one to the value's
+// gradient. Given a workspace, it counts them instead. They are then sorted by cell, and in the
+// last kernel a team sums a run of 64 in registers, with a chunk of one head's channels in each
+// lane.
+#include "cuda/scatter.cuh"
+#include "cuda/sort.cuh"
+#include "deform_attn/cuda_queries.cuh"
+
+namespace unihead::gpu {
+namespace {
+
+constexpr int kScatterThreads = 128;
+constexpr int kRun = 64;
+
+// Also _RECORD_BYTES in unihead_ops/ops/deform_attn/cuda.py.
+struct alignas(16) Record {
+  float x, y, weight;
+  uint32_t source;  // query · kMaxLevels + level
+};
+
+struct BackwardParams {
+  DeformAttnParams attn;  // With a reference, `grad_weights` is float32.
+  Sums sums;
+  Tensor<1> workspace;
+  int threads;
+
+  static BackwardParams read(const Arguments& arguments) {
+    return {DeformAttnParams::read(arguments), Sums::read(arguments), arguments["workspace"],
+            arguments["threads"]};
+  }
+};
+
+struct Backward : BackwardParams {
+  SampleSort<Record> sort;
+  QueryGrid grid;
+  int scatter_team_size;
+  unsigned blocks_per_plane;
+
+  __device__ __forceinline__ int64_t plane(const Query& query) const {
+    return query.image * attn.value.size[2] + query.head;
+  }
+};
+
+template <class Chunk>
+__device__ __forceinline__ void send_sample(const Rows<float>& rows, const Cell& cell,
+                                            const Shares& shares, const Chunk& gradient) {
+#pragma unroll
+  for (int corner = 0; corner < kCorners; ++corner) {
+    float terms[Chunk::kSize];
+#pragma unroll
+    for (int i = 0; i < Chunk::kSize; ++i) terms[i] = shares.of[corner] * gradient[i];
+    if (cell.has(corner)) send(rows[cell.token(corner)], terms);
+  }
+}
+
+// Visits the `count` samples that the team's lanes hold. Each lane gets the products of its own
+// sample's corners with the output's gradient.
+template <class Chunk>
+__device__ __forceinline__ void visit_round(const Backward& backward, const Query& query,
+                                            const Team& team, const AttnSample& own, int count,
+                                            float (&dots)[kCorners]) {
+  using T = typename Chunk::Element;
+  const DeformAttnParams& attn = backward.attn;
+  const int head_size = static_cast<int>(attn.value.size[3]);
+  const T* grad_output = attn.grad_output.at<T>(query.image, query.index, query.head);
+
+  for (int pass = 0; pass < head_size; pass += team.size * Chunk::kSize) {
+    const int channel = pass + team.lane * Chunk::kSize;
+    const bool wanted = query.exists && channel < head_size;
+    const Chunk gradient = Chunk::load(grad_output + channel, wanted);
+    if (attn.grad_locations || attn.grad_weights) {
+      const Rows<const T> values = query.values<T>(channel);
+#pragma unroll 1
+      for (int first = 0; first < count; first += kMinTeam) {
+        float parts[kMinTeam][kCorners];
+#pragma unroll
+        for (int i = 0; i < kMinTeam; ++i) {
+          Corners<Chunk>::gather(values, own.cell.from(first + i, team), wanted)
+              .dot_each(gradient, parts[i]);
+        }
+        team.add_to_owners(parts, first, dots);
+      }
+    }
+    if (backward.sums.totals && !backward.workspace) {
+      const auto rows = backward.sums.rows<float>(query.image, query.head * head_size + channel);
+      const Shares own_shares = Shares::scaled(own.position, own.weight);
+#pragma unroll 1
+      for (int owner = 0; owner < count; ++owner) {
+        const Cell cell = own.cell.from(owner, team);
+        send_sample(rows, wanted ? cell : Cell{}, own_shares.from(owner, team), gradient);
+      }
+    }
+  }
+}
+
+// Turns the weights' gradients, which this same thread wrote, into the logits'.
+__device__ __forceinline__ void through_softmax(const DeformAttnParams& attn, const Query& query,
+                                                const Team& team, float own_expectation) {
+  const float expectation = team.sum(own_expectation);
+#pragma unroll 1
+  for (int sample = team.lane; sample < query.samples() && query.exists; sample += team.size) {
+    float& gradient = *attn.grad_weights.at<float>(query.image, query.index, query.head, sample);
+    gradient = query.weight(sample) * (gradient - expectation);
+  }
+}
+
+template <class Chunk>
+__global__ void __launch_bounds__(kMaxQueryThreads, 1)
+    attn_backward_kernel(const __grid_constant__ Backward backward) {
+  const DeformAttnParams& attn = backward.attn;
+  const Team team(backward.grid.team_size);
+  const Query query(attn, backward.grid, team);
+
+  float expectation = 0;  // Of the weights' gradients, under the weights.
+  for (int round = 0; round < query.samples(); round += team.size) {
+    const int sample = round + team.lane;
+    const AttnSample own = query.locate(sample);
+    const bool exists = query.exists && sample < query.samples();
+    const bool is_sorted = exists && backward.workspace;
+    const auto ticket = backward.sort.count(
+        backward.plane(query), is_sorted && !own.cell.is_empty() ? own.cell.anchor() : kNoBin);
+
+    float dots[kCorners] = {};
+    visit_round<Chunk>(backward, query, team, own, min(team.size, query.samples() - round), dots);
+
+    if (is_sorted) {
+      backward.sort.keep(backward.plane(query), query.index * query.samples() + sample, ticket);
+    }
+    if (exists && attn.grad_locations) {
+      const int64_t x = attn.grad_locations.offset(query.image, query.index, query.head, sample);
+      store_float(attn.grad_locations, x, own.weight * own.scale_x * own.position.slope_x(dots));
+      store_float(attn.grad_locations, x + attn.grad_locations.stride[4],
+                  own.weight * own.scale_y * own.position.slope_y(dots));
+    }
+    if (exists && attn.grad_weights) {
+      const float gradient = own.position.blend(dots);
+      store_float(attn.grad_weights,
+                  attn.grad_weights.offset(query.image, query.index, query.head, sample), gradient);
+      expectation += own.weight * gradient;
+    }
+  }
+  if (attn.reference && attn.grad_weights) through_softmax(attn, query, team, expectation);
+}
+
+__global__ void __launch_bounds__(kMaxQueryThreads)
+    attn_place_kernel(const __grid_constant__ Backward backward) {
+  const Team team(backward.grid.team_size);
+  const Query query(backward.attn, backward.grid, team);
+  for (int sample = team.lane; sample < query.samples() && query.exists; sample += team.size) {
+    const AttnSample own = query.locate(sample);
+    const uint32_t source = static_cast<uint32_t>(query.index) * kMaxLevels + own.level;
+    backward.sort.place(backward.plane(query), query.index * query.samples() + sample,
+                        {own.x, own.y, own.weight, source});
+  }
+}
+
+template <class Chunk, class Total>
+__global__ void __launch_bounds__(kScatterThreads, 4)
+    attn_scatter_kernel(const __grid_constant__ Backward backward) {
+  using T = typename Chunk::Element;
+  const DeformAttnParams& attn = backward.attn;
+  const LevelTable& table = LevelTable::load(attn);
+  const Team team(backward.scatter_team_size);
+  const unsigned plane = blockIdx.x / backward.blocks_per_plane;
+  const unsigned heads = static_cast<unsigned>(attn.value.size[2]);
+  const int64_t image = plane / heads;
+  const int head = plane % heads, head_size = static_cast<int>(attn.value.size[3]);
+  const int block_start =
+      blockIdx.x % backward.blocks_per_plane * (kScatterThreads / team.size) * kRun;
+  const int total = backward.sort.total(plane);
+  if (block_start >= total) return;
+
+  const int own_start = block_start + team.index_in_block() * kRun + team.lane;
+  const auto record_of = [&](int round) {
+    constexpr Record kOffTheMap = {-1, -1, 0, 0};
+    const bool exists = round < kRun && own_start + round < total;
+    return exists ? backward.sort.sorted(plane, own_start + round) : kOffTheMap;
+  };
+
+  for (int pass = 0; pass < head_size; pass += team.size * Chunk::kSize) {
+    const int channel = pass + team.lane * Chunk::kSize;
+    const bool wanted = channel < head_size;
+    const Rows<const T> grad_output(attn.grad_output.at<T>(image, 0, head) + channel,
+                                    attn.grad_output.stride[1]);
+    CellTotals<Chunk, Total> totals(backward.sums, image, head * head_size + channel, wanted);
+    Record next = record_of(0);
+#pragma unroll 1
+    for (int round = 0; round < kRun; round += team.size) {
+      const Record own = next;
+      next = record_of(round + team.size);
+      const LevelTable::Entry level = table.levels[own.source % kMaxLevels];
+      const Bilinear<float> position(own.y, own.x, level.height, level.width);
+      const Cell own_cell = Cell::of(position, level.start, level.width);
+      const Shares own_shares = Shares::scaled(position, own.weight);
+#pragma unroll 1
+      for (int first = 0; first < team.size; first += kMinTeam) {
+        Chunk gradients[kMinTeam];
+#pragma unroll
+        for (int i = 0; i < kMinTeam; ++i) {
+          const int query = team.from(first + i, own.source / kMaxLevels);
+          gradients[i] = Chunk::load(grad_output[query], wanted);
+        }
+#pragma unroll
+        for (int i = 0; i < kMinTeam; ++i) {
+          const Cell cell = own_cell.from(first + i, team);
+          if (cell != totals.cell()) totals.move_to(cell);
+          totals.add(gradients[i], own_shares.from(first + i, team));
+        }
+      }
+    }
+    totals.finish();
+  }
+}
+
+void sort_and_scatter(Backward backward, bool wide, const Context& context) {
+  const DeformAttnParams& attn = backward.attn;
+  backward.sort.scan(context);
+  backward.grid = QueryGrid::of(attn, backward.threads, kMinTeam);
+  launch(attn_place_kernel, backward.grid.grid(attn), backward, context);
+
+  with_chunk_and_total(attn.value.dtype, wide, backward.sums, [&]<class Chunk, class Total>() {
+    backward.scatter_team_size = team_size<Chunk>(attn.value.size[3]);
+    backward.blocks_per_plane =
+        ceil_div(backward.sort.samples, kScatterThreads / backward.scatter_team_size * kRun);
+    const Grid grid = {backward.sort.planes * backward.blocks_per_plane, kScatterThreads,
+                       sizeof(LevelTable)};
+    launch(attn_scatter_kernel<Chunk, Total>, grid, backward, context);
+  });
+}
+
+void backward(const BackwardParams& params, const Context& context) {
+  const DeformAttnParams& attn = params.attn;
+  const auto [batch, queries, heads, samples] = attn.weights.size;
+  const bool wide = has_wide_rows(attn.value) && has_wide_rows(attn.grad_output);
+  require(params.workspace || !params.sums.is_fixed(), "fixed-point sums need the sort");
+  Backward backward = {params};
+  if (params.workspace) {
+    require(queries <= 1 << 28, "an image may have at most 2^28 queries");
+    backward.sort = SampleSort<Record>::in(params.workspace, batch * heads, attn.value.size[1],
+                                           queries * samples);
+    backward.sort.clear(context);
+  }
+  with_chunk(attn.value.dtype, wide, [&]<class Chunk>() {
+    backward.grid = QueryGrid::of(attn, params.threads, team_size<Chunk>(attn.value.size[3]));
+    launch(attn_backward_kernel<Chunk>, backward.grid.grid(attn), backward, context);
+  });
+  if (params.workspace) sort_and_scatter(backward, wide, context);
+}
+
+const Kernel kBackward("deform_attn_backward", backward);
+
+}  // namespace
+}  // namespace unihead::gpu

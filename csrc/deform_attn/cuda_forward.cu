@@ -1,0 +1,78 @@
+// Deformable attention's forward pass. In each round, every lane of a team locates one sample, and
+// the team then gathers those samples, 16 bytes of each corner in a lane.
+#include "deform_attn/cuda_queries.cuh"
+
+namespace unihead::gpu {
+namespace {
+
+struct ForwardParams {
+  DeformAttnParams attn;
+  int threads;
+  bool deep_prefetch;
+
+  static ForwardParams read(const Arguments& arguments) {
+    return {DeformAttnParams::read(arguments), arguments["threads"], arguments["deep_prefetch"]};
+  }
+};
+
+struct Forward {
+  DeformAttnParams attn;
+  QueryGrid grid;
+};
+
+// `kInFlight` samples are requested at once. A full card hides latency with more warps instead,
+// and needs the registers for those.
+template <class Chunk, int kInFlight>
+__global__ void __launch_bounds__(kMaxQueryThreads, kInFlight == 1 ? 2 : 1)
+    attn_forward_kernel(const __grid_constant__ Forward forward) {
+  using T = typename Chunk::Element;
+  const DeformAttnParams& attn = forward.attn;
+  const Team team(forward.grid.team_size);
+  const Query query(attn, forward.grid, team);
+  const int head_size = static_cast<int>(attn.value.size[3]);
+
+  for (int pass = 0; pass < head_size; pass += team.size * Chunk::kSize) {
+    const int channel = pass + team.lane * Chunk::kSize;
+    const bool wanted = query.exists && channel < head_size;
+    const Rows<const T> values = query.values<T>(channel);
+    float sums[Chunk::kSize] = {};
+    for (int round = 0; round < query.samples(); round += team.size) {
+      const AttnSample own = query.locate(round + team.lane);
+      const Shares own_shares = Shares::scaled(own.position, own.weight);
+      const int count = min(team.size, query.samples() - round);
+#pragma unroll 1
+      for (int first = 0; first < count; first += kInFlight) {
+        Corners<Chunk> corners[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          corners[i] = Corners<Chunk>::gather(values, own.cell.from(first + i, team), wanted);
+        }
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          corners[i].add_to(sums, own_shares.from(first + i, team));
+        }
+      }
+    }
+    if (wanted)
+      Chunk::store(attn.output.at<T>(query.image, query.index, query.head) + channel, sums);
+  }
+}
+
+void forward(const ForwardParams& params, const Context& context) {
+  const DeformAttnParams& attn = params.attn;
+  const bool wide = has_wide_rows(attn.value) && has_wide_rows(attn.output);
+  with_chunk(attn.value.dtype, wide, [&]<class Chunk>() {
+    const QueryGrid grid =
+        QueryGrid::of(attn, params.threads, team_size<Chunk>(attn.value.size[3]));
+    auto* kernel = attn_forward_kernel<Chunk, kMinTeam>;
+    if constexpr (Chunk::kSize > 1) {
+      if (!params.deep_prefetch) kernel = attn_forward_kernel<Chunk, 1>;
+    }
+    launch(kernel, grid.grid(attn), Forward{attn, grid}, context);
+  });
+}
+
+const Kernel kForward("deform_attn_forward", forward);
+
+}  // namespace
+}  // namespace unihead::gpu

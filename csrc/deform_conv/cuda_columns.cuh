@@ -1,0 +1,96 @@
+// A bounded part of the convolution's column matrix, whose products with the weights go to cuBLAS.
+//
+// A part is `tokens` output pixels of each of `images` images. Its `columns` are contiguous
+// (groups, images · tokens, taps, channels of a group). A plane is one image's samples of one
+// offset group, numbered token by token and tap by tap.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/gather.cuh"
+#include "deform_conv/params.h"
+
+namespace unihead::gpu {
+
+// A value-initialised sample is padding: it has no corners, and no row.
+struct ConvSample {
+  bool exists;
+  int token;  // Of its output pixel.
+  int index;  // Among the pixel's taps of all offset groups, as `mask` counts them.
+  int row;    // Of `columns`, with its second and third axes as one.
+  float mask;
+  Bilinear<float> position;
+  Cell cell;
+};
+
+struct Plane {
+  int64_t image;
+  int group;  // Offset group.
+};
+
+struct ColumnPart {
+  DeformConvParams conv;
+  Tensor<4> columns;
+  int64_t first_image;
+  int images, first_token, tokens;
+
+  UNIHEAD_INLINE int planes() const { return images * conv.offset_groups; }
+  UNIHEAD_INLINE int samples() const { return tokens * conv.taps(); }
+  UNIHEAD_INLINE int plane_channels() const {
+    return static_cast<int>(conv.input.size[2]) / conv.offset_groups;
+  }
+
+  __device__ __forceinline__ Plane plane(int index) const {
+    return {first_image + index / conv.offset_groups, index % conv.offset_groups};
+  }
+
+  __device__ __forceinline__ ConvSample locate(const Plane& plane, int sample) const {
+    const int token = first_token + sample / conv.taps(), tap = sample % conv.taps();
+    const int index = plane.group * conv.taps() + tap;
+    const int64_t dy = conv.offset.offset(plane.image, token, 2 * index);
+    const float mask =
+        conv.mask ? load_float(conv.mask, conv.mask.offset(plane.image, token, index)) : 1;
+    const int level = conv.output_levels.level_of(token), width = conv.output_levels.width[level];
+    const int pixel = token - static_cast<int>(conv.output_levels.start[level]);
+    const Bilinear<float> position =
+        conv.sample(level, pixel / width, pixel % width, tap, load_float(conv.offset, dy),
+                    load_float(conv.offset, dy + conv.offset.stride[2]));
+    return {.exists = true,
+            .token = token,
+            .index = index,
+            .row = static_cast<int>(plane.image - first_image) * samples() + sample,
+            .mask = mask,
+            .position = position,
+            .cell = Cell::of(position, static_cast<int>(conv.input_levels.start[level]),
+                             conv.input_levels.width[level])};
+  }
+
+  template <class T>
+  __device__ __forceinline__ Rows<const T> input_rows(int64_t image, int channel) const {
+    return {conv.input.at<T>(image) + channel, conv.input.stride[1]};
+  }
+
+  template <class T>
+  __device__ __forceinline__ Rows<T> column_rows(int channel) const {
+    const int width = static_cast<int>(columns.size[3]);
+    if (conv.groups == 1) return {columns.at<T>() + channel, width};
+    return {columns.at<T>(channel / width) + channel % width, width};
+  }
+
+  // Whether wide chunks are aligned, and each stays within one group of either kind.
+  bool is_wide() const {
+    return has_wide_rows(conv.input) && has_wide_rows(columns) &&
+           plane_channels() * element_bytes(columns.dtype) % kChunkBytes == 0;
+  }
+
+  static ColumnPart read(const Arguments& arguments) {
+    const ColumnPart part = {DeformConvParams::read(arguments), arguments["columns"],
+                             arguments["first_image"],          arguments["images"],
+                             arguments["first_token"],          arguments["tokens"]};
+    const DeformConvParams& conv = part.conv;
+    require_indexable(conv.input_levels, std::max(conv.input.size[1], conv.offset.size[1]));
+    return part;
+  }
+};
+
+}  // namespace unihead::gpu

@@ -1,0 +1,391 @@
+// Deformable convolution as an implicit GEMM on tensor cores, with no column buffer.
+//
+// A block computes `kPixels` output pixels of one image, in patch order, by `kOutputs` channels.
+// Each step covers 64 input channels of one tap. The taps are the inner loop, so that a patch's
+// neighbourhood, at 128 bytes a pixel, stays in L1 for all of them.
+//
+// While a step is multiplied, the next step's samples are gathered, blended in float32 and stored
+// to the other buffer, and later steps' weights arrive by asynchronous copies. Shared rows are 128
+// bytes, with their 16-byte chunks swizzled by the row.
+//
+// `input` has aligned, contiguous channels, and `weight` is contiguous (outputs, kh, kw, channels).
+#include <algorithm>
+
+#include "cuda/gather.cuh"
+#include "deform_conv/params.h"
+
+namespace unihead::gpu {
+namespace {
+
+constexpr int kDepth = 64;                            // Channels in a step.
+constexpr int kChunk = 8;                             // Channels in 16 bytes.
+constexpr int kRowChunks = kDepth / kChunk;           // Also the lanes that share a row.
+constexpr int kRowsPerWarp = kWarpSize / kRowChunks;  // In one gather or copy instruction.
+constexpr int kMmaRows = 16, kMmaColumns = 8, kMmaDepth = 16;
+constexpr int kInFlight = 2;  // Samples that a thread has asked for and not yet blended.
+
+template <int Pixels, int Outputs, int WarpRows, int WarpColumns, int WeightStages>
+struct Tile {
+  static constexpr int kPixels = Pixels, kOutputs = Outputs, kWeightStages = WeightStages;
+  static constexpr int kWarpColumns = WarpColumns, kThreads = WarpRows * WarpColumns * kWarpSize;
+  static constexpr int kWarpPixels = Pixels / WarpRows, kWarpOutputs = Outputs / WarpColumns;
+  static constexpr int kGathers = Pixels * kRowChunks / kThreads;  // Of a thread, in a step.
+  static constexpr int kMinBlocks = Outputs > 128 ? 1 : 2;
+  static_assert(kGathers == kInFlight || kGathers == 2 * kInFlight);
+};
+
+template <class T, int kRows>
+struct SwizzledRows {
+  alignas(128) T values[kRows][kDepth];
+
+  __device__ __forceinline__ T* chunk(int row, int index) {
+    return &values[row][(index ^ (row & 7)) * kChunk];
+  }
+};
+
+template <class T, class Tile>
+struct Storage {
+  union {
+    struct {
+      SwizzledRows<T, Tile::kPixels> samples[2];
+      SwizzledRows<T, Tile::kOutputs> weights[Tile::kWeightStages];
+    } operands;
+    alignas(
+        16) T results[Tile::kPixels][Tile::kOutputs + kChunk];  // Padded against bank conflicts.
+  };
+  // Of one step. A warp writes and reads only those of the pixels that it gathers.
+  Shares shares[Tile::kPixels];
+  Cell cells[Tile::kPixels];
+};
+
+struct Gemm {
+  DeformConvParams conv;
+  int group_channels;  // Of an offset group.
+  int steps;
+  unsigned pixel_tiles, output_tiles;
+  bool wide_output;
+};
+
+// Counts through the steps without dividing. Past the last, `group` is out of range.
+struct Step {
+  int tap = 0, channel = 0, group = 0;  // `channel` is within the offset group.
+
+  __device__ __forceinline__ void advance(const Gemm& gemm) {
+    const bool next_channels = ++tap == gemm.conv.taps();
+    tap = next_channels ? 0 : tap;
+    channel += next_channels ? kDepth : 0;
+    const bool next_group = channel >= gemm.group_channels;
+    channel = next_group ? 0 : channel;
+    group += next_group;
+  }
+
+  // This thread's first input channel, or -1 if it has none.
+  __device__ __forceinline__ int own_channel(const Gemm& gemm) const {
+    const int own = channel + threadIdx.x % kRowChunks * kChunk;
+    const bool exists = own < gemm.group_channels && group < gemm.conv.offset_groups;
+    return exists ? group * gemm.group_channels + own : -1;
+  }
+};
+
+struct OutputPixel {
+  int level, row, column;
+  int token;  // -1 past the end of the image.
+
+  __device__ __forceinline__ static OutputPixel at(const Levels& levels, int index) {
+    if (index >= levels.start[levels.count]) return {0, 0, 0, -1};
+    const int level = levels.level_of(index), width = levels.width[level];
+    const int start = static_cast<int>(levels.start[level]);
+    const Pixel pixel = in_patch_order<8, 16>(index - start, levels.height[level], width);
+    return {level, pixel.row, pixel.column, start + pixel.row * width + pixel.column};
+  }
+};
+
+// Produces the blended samples. Each stage of its pipeline runs ahead of the next: load a pixel's
+// coordinates, publish its cell to the warp, request the corners, blend them.
+template <class T, class Tile>
+class Sampler {
+ public:
+  __device__ __forceinline__ Sampler(const Gemm& gemm, Storage<T, Tile>& storage, int64_t image,
+                                     int first_pixel)
+      : gemm_(gemm),
+        storage_(storage),
+        image_(image),
+        pixel_(OutputPixel::at(gemm.conv.output_levels, first_pixel + located_row())) {
+    load_coordinates();
+    publish();
+#pragma unroll
+    for (int gather = 0; gather < kInFlight; ++gather) request(gather);
+  }
+
+  // Called for each `gather` in turn, this fills `samples` with the next step.
+  __device__ __forceinline__ void advance(int gather, SwizzledRows<T, Tile::kPixels>& samples) {
+    T* to = samples.chunk(gathered_row(gather), threadIdx.x % kRowChunks);
+    corners_[gather % kInFlight].blend_into(to, shares_[gather % kInFlight]);
+    const int ahead = (gather + kInFlight) % Tile::kGathers;
+    if (ahead == 0) publish();
+    request(ahead);
+  }
+
+ private:
+  static constexpr int kWarpRows = Tile::kGathers * kRowsPerWarp;
+
+  __device__ __forceinline__ static int located_row() {
+    return threadIdx.x / kWarpSize * kWarpRows + threadIdx.x % kWarpRows;
+  }
+  __device__ __forceinline__ static int gathered_row(int gather) {
+    return threadIdx.x / kWarpSize * kWarpRows + gather * kRowsPerWarp +
+           threadIdx.x % kWarpSize / kRowChunks;
+  }
+
+  __device__ __forceinline__ void load_coordinates() {
+    const DeformConvParams& conv = gemm_.conv;
+    const bool exists = pixel_.token >= 0 && step_.group < conv.offset_groups;
+    const int tap = step_.group * conv.taps() + step_.tap;
+    const int64_t dy = conv.offset.offset(image_, pixel_.token, 2 * tap);
+    dy_ = load_bits(conv.offset, dy, exists);
+    dx_ = load_bits(conv.offset, dy + conv.offset.stride[2], exists);
+    mask_ = load_bits(conv.mask, conv.mask.offset(image_, pixel_.token, tap), exists && conv.mask);
+  }
+
+  __device__ __forceinline__ void publish() {
+    const DeformConvParams& conv = gemm_.conv;
+    const Bilinear<float> sample =
+        conv.sample(pixel_.level, pixel_.row, pixel_.column, step_.tap,
+                    bits_to_float(dy_, conv.offset.dtype), bits_to_float(dx_, conv.offset.dtype));
+    const float mask = conv.mask ? bits_to_float(mask_, conv.mask.dtype) : 1;
+    const Cell cell = Cell::of(sample, static_cast<int>(conv.input_levels.start[pixel_.level]),
+                               conv.input_levels.width[pixel_.level]);
+    __syncwarp();
+    if (threadIdx.x % kWarpSize < kWarpRows) {
+      storage_.cells[located_row()] = cell;
+      storage_.shares[located_row()] = Shares::scaled(sample, mask);
+    }
+    __syncwarp();
+    channel_ = step_.own_channel(gemm_);
+    step_.advance(gemm_);
+    load_coordinates();
+  }
+
+  __device__ __forceinline__ void request(int gather) {
+    const Tensor<3>& input = gemm_.conv.input;
+    const Rows<const T> rows(input.at<T>(image_) + channel_, input.stride[1]);
+    const Cell cell = storage_.cells[gathered_row(gather)];
+    corners_[gather % kInFlight] = Corners<WideChunk<T>>::gather(rows, cell, channel_ >= 0);
+    shares_[gather % kInFlight] = storage_.shares[gathered_row(gather)];
+  }
+
+  const Gemm& gemm_;
+  Storage<T, Tile>& storage_;
+  const int64_t image_;
+  const OutputPixel pixel_;
+  Step step_;  // Of the loaded coordinates.
+  uint32_t dy_, dx_, mask_;
+  int channel_;  // Of the published step.
+  Corners<WideChunk<T>> corners_[kInFlight];
+  Shares shares_[kInFlight];
+};
+
+// Starts the copy of one step's weights, as one group, and moves on to the next step.
+template <class T, class Tile>
+__device__ __forceinline__ void copy_weights(const Gemm& gemm, int first_output, Step& step,
+                                             SwizzledRows<T, Tile::kOutputs>& weights) {
+  const Tensor<4>& weight = gemm.conv.weight;
+  const int channel = step.own_channel(gemm);
+  const int column = step.tap * static_cast<int>(weight.size[3]) + max(channel, 0);
+  const Rows<const T> rows(weight.at<T>() + column, weight.stride[0]);
+  const int outputs = channel < 0 ? 0 : static_cast<int>(weight.size[0]);
+#pragma unroll
+  for (int first = 0; first < Tile::kOutputs; first += Tile::kThreads / kRowChunks) {
+    const int row = first + threadIdx.x / kRowChunks;
+    copy_async(weights.chunk(row, threadIdx.x % kRowChunks), rows[first_output + row],
+               first_output + row < outputs);
+  }
+  commit_copies();
+  step.advance(gemm);
+}
+
+// A warp's part of the product.
+template <class T, class Tile>
+class Product {
+ public:
+  __device__ __forceinline__ void add(SwizzledRows<T, Tile::kPixels>& samples,
+                                      SwizzledRows<T, Tile::kOutputs>& weights, int first_chunk) {
+    const int lane = threadIdx.x % kWarpSize;
+    uint32_t a[kDown][4], b[kAcross / 2][4];
+#pragma unroll
+    for (int m = 0; m < kDown; ++m) {
+      load_matrices(a[m],
+                    samples.chunk(first_row() + m * kMmaRows + lane % 16, first_chunk + lane / 16));
+    }
+#pragma unroll
+    for (int pair = 0; pair < kAcross / 2; ++pair) {
+      const int row = first_column() + (2 * pair + lane / 16) * kMmaColumns + lane % 8;
+      load_matrices(b[pair], weights.chunk(row, first_chunk + lane / 8 % 2));
+    }
+#pragma unroll
+    for (int n = 0; n < kAcross; ++n) {
+#pragma unroll
+      for (int m = 0; m < kDown; ++m) {
+        mma<T>(sums_[m][n], a[m], b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store(const Tensor<1>& bias, int first_output,
+                                        Storage<T, Tile>& storage) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const auto bias_of = [&](int column) {
+      const int output = first_output + column;
+      return output < bias.size[0] ? to_float(*bias.at<T>(output)) : 0;
+    };
+#pragma unroll
+    for (int n = 0; n < kAcross; ++n) {
+      const int column = first_column() + n * kMmaColumns + lane % 4 * 2;
+      const float left = bias_of(column), right = bias_of(column + 1);
+#pragma unroll
+      for (int half = 0; half < 2 * kDown; ++half) {
+        const float* pair = &sums_[half / 2][n][half % 2 * 2];
+        T* to = &storage.results[first_row() + half * kMmaRows / 2 + lane / 4][column];
+        *reinterpret_cast<uint32_t*>(to) = pack<T>(pair[0] + left, pair[1] + right);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kDown = Tile::kWarpPixels / kMmaRows;
+  static constexpr int kAcross = Tile::kWarpOutputs / kMmaColumns;
+
+  __device__ __forceinline__ static int first_row() {
+    return threadIdx.x / kWarpSize / Tile::kWarpColumns * Tile::kWarpPixels;
+  }
+  __device__ __forceinline__ static int first_column() {
+    return threadIdx.x / kWarpSize % Tile::kWarpColumns * Tile::kWarpOutputs;
+  }
+
+  float sums_[kDown][kAcross][4] = {};
+};
+
+// Neighbouring lanes take whatever is adjacent in the output: channels, or else pixels. Each
+// pixel's token is in `cells`.
+template <class T, class Tile>
+__device__ __forceinline__ void write_results(const Gemm& gemm, const Storage<T, Tile>& storage,
+                                              int64_t image, int first_output) {
+  constexpr int kChunks = Tile::kOutputs / kChunk;
+  const Tensor<3>& output = gemm.conv.output;
+#pragma unroll 1
+  for (int item = threadIdx.x; item < Tile::kPixels * kChunks; item += Tile::kThreads) {
+    const int row = gemm.wide_output ? item / kChunks : item % Tile::kPixels;
+    const int column = (gemm.wide_output ? item % kChunks : item / Tile::kPixels) * kChunk;
+    const int token = storage.cells[row].first;
+    const int count = static_cast<int>(output.size[2]) - first_output - column;
+    if (token < 0 || count <= 0) continue;
+    const uint4 bits = *reinterpret_cast<const uint4*>(&storage.results[row][column]);
+    auto* to = output.at<uint16_t>(image, token, first_output + column);
+    if (gemm.wide_output) {
+      *reinterpret_cast<uint4*>(to) = bits;
+      continue;
+    }
+    const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      if (i < count) to[i * output.stride[2]] = static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16);
+    }
+  }
+}
+
+template <class T, class Tile>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kMinBlocks)
+    conv_gemm_kernel(const __grid_constant__ Gemm gemm) {
+  require_ampere();
+  constexpr int kStages = Tile::kWeightStages, kChunksPerGather = kRowChunks / Tile::kGathers;
+  auto& storage = shared_memory<Storage<T, Tile>>();
+  auto& [samples, weights] = storage.operands;
+  const unsigned pixel_tile = blockIdx.x / gemm.output_tiles;
+  const int64_t image = pixel_tile / gemm.pixel_tiles;
+  const int first_pixel = pixel_tile % gemm.pixel_tiles * Tile::kPixels;
+  const int first_output = blockIdx.x % gemm.output_tiles * Tile::kOutputs;
+
+  Step weight_step;
+#pragma unroll 1
+  for (int stage = 0; stage < kStages - 1; ++stage) {
+    copy_weights<T, Tile>(gemm, first_output, weight_step, weights[stage]);
+  }
+  Sampler<T, Tile> sampler(gemm, storage, image, first_pixel);
+#pragma unroll
+  for (int gather = 0; gather < Tile::kGathers; ++gather) sampler.advance(gather, samples[0]);
+
+  Product<T, Tile> product;
+#pragma unroll 1
+  for (unsigned step = 0; step < static_cast<unsigned>(gemm.steps); ++step) {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();  // This step's operands are complete, and the last step's are free.
+    copy_weights<T, Tile>(gemm, first_output, weight_step, weights[(step + kStages - 1) % kStages]);
+#pragma unroll
+    for (int gather = 0; gather < Tile::kGathers; ++gather) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunksPerGather; chunk += kMmaDepth / kChunk) {
+        product.add(samples[step % 2], weights[step % kStages], gather * kChunksPerGather + chunk);
+      }
+      sampler.advance(gather, samples[(step + 1) % 2]);
+    }
+  }
+
+  wait_for_copies<0>();
+  __syncthreads();  // The results take the operands' place.
+  product.store(gemm.conv.bias, first_output, storage);
+  if (threadIdx.x < Tile::kPixels) {
+    storage.cells[threadIdx.x].first =
+        OutputPixel::at(gemm.conv.output_levels, first_pixel + threadIdx.x).token;
+  }
+  __syncthreads();
+  write_results(gemm, storage, image, first_output);
+}
+
+struct ForwardParams {
+  DeformConvParams conv;
+  int tile_pixels, tile_outputs;
+
+  static ForwardParams read(const Arguments& arguments) {
+    return {DeformConvParams::read(arguments), arguments["tile_pixels"], arguments["tile_outputs"]};
+  }
+};
+
+template <class Tile>
+bool launch_if_chosen(const ForwardParams& params, const Context& context) {
+  if (params.tile_pixels != Tile::kPixels || params.tile_outputs != Tile::kOutputs) return false;
+  const DeformConvParams& conv = params.conv;
+  const int group_channels = static_cast<int>(conv.input.size[2] / conv.offset_groups);
+  const Gemm gemm = {
+      .conv = conv,
+      .group_channels = group_channels,
+      .steps = conv.offset_groups * ceil_div(group_channels, kDepth) * conv.taps(),
+      .pixel_tiles = static_cast<unsigned>(ceil_div(conv.output.size[1], Tile::kPixels)),
+      .output_tiles = static_cast<unsigned>(ceil_div(conv.output.size[2], Tile::kOutputs)),
+      .wide_output = has_wide_rows(conv.output)};
+  const Grid grid = {conv.output.size[0] * gemm.pixel_tiles * gemm.output_tiles, Tile::kThreads,
+                     sizeof(Storage<Half, Tile>)};
+  const bool is_half = conv.input.dtype == DType::float16;
+  launch(is_half ? conv_gemm_kernel<Half, Tile> : conv_gemm_kernel<BFloat16, Tile>, grid, gemm,
+         context);
+  return true;
+}
+
+void forward(const ForwardParams& params, const Context& context) {
+  const DeformConvParams& conv = params.conv;
+  require_indexable(conv.input_levels, std::max(conv.input.size[1], conv.output.size[1]));
+  require(element_bytes(conv.input.dtype) == 2 && conv.groups == 1 &&
+              conv.input.size[2] % (conv.offset_groups * kChunk) == 0 &&
+              has_wide_rows(conv.input) && has_wide_rows(conv.weight),
+          "the tensor-core convolution needs aligned 16-bit channels in one group");
+  // Also TILES in unihead_ops/ops/deform_conv/cuda.py.
+  require(launch_if_chosen<Tile<128, 256, 2, 4, 2>>(params, context) ||
+              launch_if_chosen<Tile<64, 256, 2, 4, 2>>(params, context) ||
+              launch_if_chosen<Tile<64, 128, 2, 4, 3>>(params, context) ||
+              launch_if_chosen<Tile<32, 64, 2, 2, 3>>(params, context),
+          "no tensor-core convolution has that tile");
+}
+
+const Kernel kForward("deform_conv_forward", forward);
+
+}  // namespace
+}  // namespace unihead::gpu

@@ -1,0 +1,90 @@
+"""What the launch code of the CUDA operators shares."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unihead_ops._runtime import Backend
+from unihead_ops.ops._tensors import MaybeTensor
+
+CHUNK_BYTES = 16
+WORKSPACE_BYTES = 160 * 2**20  # Larger jobs run in parts.
+
+
+class Card(NamedTuple):
+    capability: int  # That the kernels were compiled for, as in sm_80.
+    multiprocessors: int
+
+
+@functools.cache
+def card_of(backend: Backend, device: torch.device) -> Card:
+    facts = torch.zeros(2, dtype=torch.int32, device="cpu")
+    backend.launch("probe", tensor=torch.empty(0, device=device), facts=facts)
+    return Card(*facts.tolist())
+
+
+def coordinates(tensor: MaybeTensor) -> MaybeTensor:
+    """The kernels read coordinates with any strides, in any type but float64."""
+    return tensor.float() if tensor is not None and tensor.dtype == torch.float64 else tensor
+
+
+def is_gatherable(tokens: Tensor) -> bool:
+    """Whether a `(B, S, …)` tensor's rows are dense, and as well aligned as a new tensor's."""
+    *strides, last = tokens.stride()
+    size = tokens.itemsize
+    alignment = math.gcd(tokens.shape[-1] * size, CHUNK_BYTES)
+    return (
+        (last == 1 or tokens.shape[-1] == 1)
+        and math.gcd(tokens.data_ptr(), math.gcd(*strides) * size) % alignment == 0
+        and strides[1] * size < 2**31
+    )
+
+
+def gatherable(backend: Backend, tokens: Tensor) -> Tensor:
+    """`(B, S, C)` or `(B, S, heads, D)` features, copied to channels-last only if they must be."""
+    if is_gatherable(tokens):
+        return tokens
+    copy = tokens.new_empty(tokens.shape)
+    backend.launch("copy_tokens", target=copy.flatten(2), source=tokens.flatten(2))
+    return copy
+
+
+def sort_bytes(planes: int, bins: int, samples: int, record_bytes: int) -> int:
+    """The workspace of SampleSort in csrc/cuda/sort.cuh."""
+    ticket, count = 8, 4
+    return planes * (samples * (ticket + record_bytes) + (bins + 1) * count) + ticket
+
+
+def largest(tensor: Tensor | None) -> Tensor | float:
+    """The largest magnitude, left on the device. A factor that is absent counts as one."""
+    return 1.0 if tensor is None else torch.linalg.vector_norm(tensor, math.inf).float()
+
+
+class Sums(NamedTuple):
+    """Where the gradient of sampled features accumulates. See Sums in csrc/cuda/scatter.cuh."""
+
+    sums: Tensor | None = None
+    range: Tensor | None = None
+
+    @classmethod
+    def for_gradient_of(cls, features: Tensor, bound: Callable[[], Tensor | float]) -> "Sums":
+        """Deterministic mode sums in fixed point, and calls `bound` for the most a sum can be."""
+        batch, tokens, *channels = features.shape
+        shape = batch, tokens, -(-math.prod(channels) // 16) * 16
+        if not torch.are_deterministic_algorithms_enabled():
+            return cls(features.new_zeros(shape, dtype=torch.float32))
+        bound_and_fault = features.new_zeros(2, dtype=torch.float32)
+        bound_and_fault[:1].add_(bound())
+        return cls(features.new_zeros(shape, dtype=torch.int64), bound_and_fault)
+
+    def finish(self, backend: Backend, features: Tensor) -> Tensor | None:
+        """The contiguous gradient of `features`, or None if none was summed."""
+        if self.sums is None:
+            return None
+        gradient = features.new_empty(features.shape)
+        backend.launch("finish_sums", target=gradient.flatten(2), **self._asdict())
+        return gradient
