@@ -41,7 +41,7 @@ def test_only_the_wanted_gradients_are_computed(device_backend, case):
 def test_an_overflow_reaches_the_gradients(device_backend, case, number, is_deterministic):
     arguments = case.arguments(device_backend.device, torch.float16, height=3, width=4)
     grad_output = incoming_gradient(case.reference(**arguments))
-    grad_output[1, 2, 2] = number
+    grad_output[1, 2, 1] = number
     with deterministic(is_deterministic):
         gradients = run(case.function, arguments, grad_output)
     del gradients["output"]

@@ -1,5 +1,5 @@
 """Attention between channels, from a Gram matrix over the tokens."""
 
-from .reference import channel_attention, channel_attention_levels
+from unihead_ops.ops.channel_attention.op import channel_attention, channel_attention_levels
 
 __all__ = ["channel_attention", "channel_attention_levels"]

@@ -1,0 +1,184 @@
+// Channel attention's two matrix products on the CPU.
+//
+// A thread takes one head of a chunk of one level's tokens, a block of tokens at a time. It packs
+// both operands, because rows that lie a power of two apart compete for a few cache sets. The
+// right-hand one is cut into panels as wide as the register tile, each of which stays in the
+// first-level cache while the left-hand one streams past.
+
+#include <vector>
+
+#include "channel_attention/params.h"
+#include "cpu/copy.h"
+#include "cpu/matmul.h"
+#include "cpu/parallel.h"
+
+namespace unihead::cpu {
+namespace {
+
+constexpr int64_t kBlockTokens = 16 * kTileRows;
+constexpr int64_t kChunkTokens = 8 * kBlockTokens;  // Fixed, so that any thread count agrees.
+
+struct Chunk {
+  int level;
+  int64_t begin, end;
+};
+
+std::vector<Chunk> chunks_of(const Levels& levels) {
+  std::vector<Chunk> chunks;
+  for (int level = 0; level < levels.count; ++level) {
+    const int64_t end = levels.start[level + 1];
+    for (int64_t begin = levels.start[level]; begin < end; begin += kChunkTokens) {
+      chunks.push_back({level, begin, std::min(begin + kChunkTokens, end)});
+    }
+  }
+  return chunks;
+}
+
+// A packed block of tokens, with one cache line of padding after each.
+template <class T>
+struct Rows {
+  explicit Rows(int64_t channels)
+      : channels(channels),
+        stride(round_up(channels, kLine) + kLine),
+        numbers(kBlockTokens * stride) {}
+
+  void pack(const T* from, int64_t from_stride, int64_t tokens) const {
+    copy_matrix<T>(tokens, channels, {from, from_stride, 1}, {numbers.data(), stride, 1});
+  }
+
+  static constexpr int64_t kLine = 64 / sizeof(T);
+  int64_t channels, stride;
+  Scratch<T> numbers;
+};
+
+// A packed matrix of up to `depth` rows, as one contiguous panel after another.
+template <class T>
+struct Panels {
+  Panels(int64_t depth, int64_t columns)
+      : depth(depth), columns(columns), numbers(depth * round_up(columns, kWidth)) {}
+
+  // Calls body(first column, width, panel).
+  template <class Body>
+  void for_each(Body body) const {
+    for (int64_t column = 0; column < columns; column += kWidth) {
+      body(column, std::min(kWidth, columns - column), &numbers[column * depth]);
+    }
+  }
+
+  void pack(Strided<const T> from, int64_t rows) const {
+    for_each([&](int64_t column, int64_t width, T* panel) {
+      copy_matrix<T>(rows, width,
+                     {from.data + column * from.column_stride, from.row_stride, from.column_stride},
+                     {panel, kWidth, 1});
+    });
+  }
+
+  static constexpr int64_t kWidth = kTileColumns<T>;
+  int64_t depth, columns;
+  Scratch<T> numbers;
+};
+
+template <class T>
+void add_squares(const T* rows, int64_t stride, int64_t count, int64_t channels, T* sums) {
+  for_each_vector<T>(channels, [&](int64_t channel, auto lanes) {
+    Vec<T> sum{};
+    for (int64_t row = 0; row < count; ++row) {
+      const Vec<T> vector = load(rows + row * stride + channel, lanes);
+      sum += vector * vector;
+    }
+    store(sums + channel, load(sums + channel, lanes) + sum, lanes);
+  });
+}
+
+template <class T>
+void level_grams(const GramParams& p, const Context& context) {
+  const int64_t batch = p.a.size[0], heads = p.a.size[2], rows = p.a.size[3], columns = p.b.size[3];
+  const int64_t size = p.grams.size[3] * columns;
+  const bool has_squares = p.grams.size[3] > rows;
+  const std::vector<Chunk> chunks = chunks_of(p.levels);
+  const int64_t count = std::ssize(chunks);
+  const Scratch<T> partials(batch * count * heads * size);
+
+  parallel_workers(context, batch * count * heads, [&] {
+    return [&, a = Rows<T>(rows), b = Panels<T>(kBlockTokens, columns)](int64_t task) {
+      const int64_t image = task / heads / count, head = task % heads;
+      const Chunk chunk = chunks[task / heads % count];
+      T* gram = &partials[task * size];
+      T* squares = gram + rows * columns;
+      std::fill(squares, gram + size, T{});
+      for (int64_t first = chunk.begin; first < chunk.end; first += kBlockTokens) {
+        const int64_t tokens = std::min(kBlockTokens, chunk.end - first);
+        a.pack(p.a.at<T>(image, first, head), p.a.stride[1], tokens);
+        if (has_squares) add_squares(a.numbers.data(), a.stride, tokens, rows, squares);
+        b.pack({p.b.at<T>(image, first, head), p.b.stride[1], 1}, tokens);
+        b.for_each([&](int64_t column, int64_t width, const T* panel) {
+          if (has_squares) add_squares(panel, b.kWidth, tokens, width, squares + columns + column);
+          matmul<T>({rows, width, tokens, a.numbers.data(), 1, a.stride, panel, b.kWidth,
+                     gram + column, columns, first > chunk.begin});
+        });
+      }
+    };
+  });
+
+  constexpr int64_t kPiece = 4096;
+  const int64_t pieces = ceil_div(size, kPiece);
+  parallel_for(context, batch * heads * pieces, [&](int64_t task) {
+    const int64_t image = task / pieces / heads, head = task / pieces % heads;
+    const int64_t first = task % pieces * kPiece, length = std::min(kPiece, size - first);
+    for (int level = 0; level < p.levels.count; ++level) {
+      std::fill_n(p.grams.at<T>(image, level, head) + first, length, T{});
+    }
+    for (int64_t chunk = 0; chunk < count; ++chunk) {
+      const T* partial = &partials[((image * count + chunk) * heads + head) * size + first];
+      T* gram = p.grams.at<T>(image, chunks[chunk].level, head) + first;
+      for (int64_t index = 0; index < length; ++index) gram[index] += partial[index];
+    }
+  });
+}
+
+template <class T>
+void apply_matrices(const ApplyParams& p, const Context& context) {
+  const int64_t heads = p.x.size[2], depth = p.x.size[3], columns = p.out.size[3];
+  const std::vector<Chunk> chunks = chunks_of(p.levels);
+  const int64_t count = std::ssize(chunks);
+
+  parallel_workers(context, p.x.size[0] * heads * count, [&] {
+    return [&, x = Rows<T>(depth), matrix = Panels<T>(depth, columns)](int64_t task) {
+      // Heads share memory pages, so they come apart, and threads do not fault on the same ones.
+      const int64_t image = task / count / heads, head = task / count % heads;
+      const Chunk chunk = chunks[task % count];
+      const auto& stride = p.matrices.stride;
+      matrix.pack({p.matrices.at<T>(image, chunk.level, head), stride[4], stride[3]}, depth);
+      for (int64_t first = chunk.begin; first < chunk.end; first += kBlockTokens) {
+        const int64_t tokens = std::min(kBlockTokens, chunk.end - first);
+        for (int64_t token = first; p.other && token < first + tokens; ++token) {
+          const T* factors = p.factors.at<T>(image, chunk.level, head);
+          const T* other = p.other.at<T>(image, token, head);
+          T* out = p.out.at<T>(image, token, head);
+          for (int64_t column = 0; column < columns; ++column) {
+            out[column] = factors[column] * other[column];
+          }
+        }
+        x.pack(p.x.at<T>(image, first, head), p.x.stride[1], tokens);
+        matrix.for_each([&](int64_t column, int64_t width, const T* panel) {
+          matmul<T>({tokens, width, depth, x.numbers.data(), x.stride, 1, panel, matrix.kWidth,
+                     p.out.at<T>(image, first, head, column), p.out.stride[1], bool(p.other)});
+        });
+      }
+    };
+  });
+}
+
+void run_grams(const GramParams& p, const Context& context) {
+  with_real_type(p.a.dtype, [&]<class T>(T) { level_grams<T>(p, context); });
+}
+
+void run_apply(const ApplyParams& p, const Context& context) {
+  with_real_type(p.x.dtype, [&]<class T>(T) { apply_matrices<T>(p, context); });
+}
+
+const Kernel kGrams("level_grams", run_grams);
+const Kernel kApply("apply_matrices", run_apply);
+
+}  // namespace
+}  // namespace unihead::cpu
