@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unihead_ops.nn import _fused
 from unihead_ops.nn._checks import check_count, check_maps
 from unihead_ops.nn._layers import FeedForward, LevelBatchNorm, depthwise, linear
 from unihead_ops.ops._checks import check_shape
@@ -113,6 +114,8 @@ class CrossTaskTransformer(nn.Module):
     def forward(self, own: Tensor, other: Tensor) -> Tensor:
         check_maps({"own": own, "other": other}, self.channels)
         check_shape("other", other, own.shape)
+        if _fused.applies(self, [own]):
+            return _fused.run_cit(self, own, other)
         sizes = list(own.shape[2:])
         x, y = (m.permute(0, 2, 3, 1).flatten(1, 2) for m in (own, other))
         x = (x + self.attention(x, y if self.cross_task else x, sizes)).unflatten(1, sizes)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unihead_ops.nn import _fused
 from unihead_ops.nn._checks import check_count, check_maps
 from unihead_ops.nn._layers import FeedForward, linear
 from unihead_ops.ops.dual_axial_attention import dual_axial_attention_levels
@@ -39,6 +40,8 @@ class DualAxialTransformer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_maps({"x": x}, self.channels)
+        if _fused.applies(self, [x]):
+            return _fused.run_dat(self, x)
         height, width = x.shape[2:]
         x = self.pad(x).permute(0, 2, 3, 1)
         sizes = list(x.shape[1:3])

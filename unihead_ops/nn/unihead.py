@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from unihead_ops.nn import _fused
 from unihead_ops.nn._checks import check_count, check_maps
 from unihead_ops.nn._layers import depthwise, initialised
 from unihead_ops.nn.cross_task import CrossTaskTransformer, LocalityForm
+from unihead_ops.nn.deform_conv import ModulatedDeformConv2dPack
 from unihead_ops.nn.dual_axial import DualAxialTransformer
 
 
@@ -72,6 +74,8 @@ class UniHead(nn.Module):
         if not levels:
             raise ValueError("levels is empty; expected at least one tensor")
         check_maps({f"levels[{i}]": level for i, level in enumerate(levels)}, self.channels)
+        if _fused.applies(self, levels):
+            return _fused.run_tower(self, levels)
         outputs = [self._forward_level(level) for level in levels]
         return [classes for classes, _ in outputs], [boxes for _, boxes in outputs]
 
@@ -87,8 +91,6 @@ class UniHead(nn.Module):
 def _stem(channels: int, deformable: bool) -> nn.Module:
     if not deformable:
         return initialised(nn.Conv2d(channels, channels, 3, padding=1, bias=False))
-    from unihead_ops.nn.deform_conv import ModulatedDeformConv2dPack
-
     stem = ModulatedDeformConv2dPack(channels, channels, 3, padding=1, bias=False)
     bound = (9 * channels) ** -0.5
     nn.init.uniform_(stem.weight, -bound, bound)

@@ -1,0 +1,67 @@
+// The middle of a feed-forward layer: hidden = GELU(input + bias).
+//
+// A task takes `part_rows` rows of contiguous (rows, channels) tensors. The backward pass gives
+// `hidden` again, so that it need not be kept, and each task's share of the bias's gradient.
+// An output may be the memory of the input that it replaces.
+#include "cpu/gelu.h"
+#include "cpu/parallel.h"
+
+namespace unihead::cpu {
+namespace {
+
+struct Params {
+  Tensor<2> input, hidden;
+  Tensor<1> bias;
+  Tensor<2> grad_hidden, grad_input;  // Null in the forward pass.
+  Tensor<2> bias_sums;                // (tasks, channels)
+  int64_t part_rows;
+
+  static Params read(const Arguments& arguments) {
+    return {.input = arguments["input"],
+            .hidden = arguments["hidden"],
+            .bias = arguments["bias"],
+            .grad_hidden = arguments["grad_hidden"],
+            .grad_input = arguments["grad_input"],
+            .bias_sums = arguments["bias_sums"],
+            .part_rows = arguments["part_rows"]};
+  }
+};
+
+template <class T, bool Backward>
+void activate_part(const Params& params, int64_t part) {
+  const auto [rows, channels] = params.input.size;
+  const T* bias = params.bias.at<T>();
+  T* sums = params.bias_sums.at<T>(part);
+  if (Backward) std::fill_n(sums, channels, T{});
+
+  const int64_t first = part * params.part_rows;
+  for (int64_t row = first; row < std::min(rows, first + params.part_rows); ++row) {
+    const T* input = params.input.at<T>(row);
+    const T* grad_hidden = params.grad_hidden.at<T>(row);
+    T* hidden = params.hidden.at<T>(row);
+    T* grad_input = params.grad_input.at<T>(row);
+    for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
+      const auto [value, slope] = gelu(load(input + c, lanes) + load(bias + c, lanes));
+      store(hidden + c, value, lanes);
+      if constexpr (Backward) {
+        const Vec<T> grad = load(grad_hidden + c, lanes) * slope;
+        store(grad_input + c, grad, lanes);
+        store(sums + c, load(sums + c, lanes) + grad, lanes);
+      }
+    });
+  }
+}
+
+template <bool Backward>
+void run(const Params& params, const Context& context) {
+  with_real_type(params.input.dtype, [&]<class T>(T) {
+    parallel_for(context, ceil_div(params.input.size[0], params.part_rows),
+                 [&](int64_t part) { activate_part<T, Backward>(params, part); });
+  });
+}
+
+const Kernel kForward("feed_forward_activate", run<false>);
+const Kernel kBackward("feed_forward_activate_backward", run<true>);
+
+}  // namespace
+}  // namespace unihead::cpu

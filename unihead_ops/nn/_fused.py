@@ -1,0 +1,237 @@
+"""The tower's blocks on the fused operators, with every level in one buffer of tokens.
+
+Tokens are `(B, S, streams, C)`. A pair of CIT blocks is two streams, which go through each step
+together, with their parameters side by side. These functions read the modules' parameters, and
+compute what the modules' own plain `forward` methods do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unihead_ops._runtime import runs_fused
+from unihead_ops.nn import _folding
+from unihead_ops.nn._folding import fold_norms, stacked
+from unihead_ops.nn._layers import FeedForward, LevelBatchNorm
+from unihead_ops.nn.deform_conv import ModulatedDeformConv2dPack
+from unihead_ops.ops._levels import MAX_LEVELS, level_sizes, level_tokens, to_levels, to_tokens
+from unihead_ops.ops._tensors import autocast, cast, wide_type
+from unihead_ops.ops.depthwise import depthwise
+from unihead_ops.ops.feed_forward import feed_forward
+from unihead_ops.ops.layer_norm import add_layer_norm
+from unihead_ops.ops.linear import linear
+
+if TYPE_CHECKING:
+    from unihead_ops.nn.cross_task import CrossTaskAttention, CrossTaskTransformer, LocalityBlock
+    from unihead_ops.nn.dual_axial import DualAxialTransformer
+    from unihead_ops.nn.unihead import UniHead
+
+_STOCK_LAYERS = (nn.Conv2d, nn.LayerNorm, nn.Linear, nn.ModuleList)
+
+
+class _Sum(NamedTuple):
+    """Tokens as a residual sum that is still to be done, which the next norm does as it reads."""
+
+    residual: Tensor
+    branch: Tensor | None = None
+
+    def total(self) -> Tensor:
+        return self.residual if self.branch is None else self.residual + self.branch
+
+
+def applies(module: nn.Module, levels: Sequence[Tensor]) -> bool:
+    """Whether `module` can be fused, which skips the `forward` and the hooks of all its layers."""
+    if not runs_fused(levels[0], needs="triton") or len(levels) > MAX_LEVELS:
+        return False
+    layers = list(module.children())
+    norm_settings, batch_norm_settings = [], []
+    while layers:
+        layer = layers.pop()
+        if not _is_stock(layer):
+            return False
+        if isinstance(layer, nn.LayerNorm):
+            norm_settings.append(layer.eps)
+        elif isinstance(layer, LevelBatchNorm):
+            if layer.momentum is None or not layer.track_running_stats:
+                return False
+            batch_norm_settings.append((layer.training, layer.momentum, layer.eps))
+        layers.extend([child for child in layer._modules.values() if child is not None])
+    # Streams side by side share a launch, and so its settings.
+    return levels[0].shape[0] > 0 and _all_equal(norm_settings) and _all_equal(batch_norm_settings)
+
+
+def run_dat(block: DualAxialTransformer, x: Tensor) -> Tensor:
+    sizes = level_sizes([x])
+    tokens = _dat(block, _Sum(autocast(to_tokens([x]))[:, :, None]), sizes).total()
+    return to_levels(tokens.squeeze(2).to(x.dtype), sizes)[0]
+
+
+def run_cit(block: CrossTaskTransformer, own: Tensor, other: Tensor) -> Tensor:
+    sizes, eps = level_sizes([own]), block.attention.own_norm.eps
+    x, normal = add_layer_norm(autocast(to_tokens([own])), None, eps=eps)
+    other_normal = normal
+    if block.cross_task:
+        _, other_normal = add_layer_norm(to_tokens([other]).to(x.dtype), None, eps=eps)
+    branch = _attention(block.attention, normal, other_normal, sizes)
+    tokens = _after_attention([block], _Sum(x[:, :, None], branch[:, :, None]), sizes).total()
+    return to_levels(tokens.squeeze(2).to(own.dtype), sizes)[0]
+
+
+def run_tower(tower: UniHead, levels: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    sizes = level_sizes(levels)
+    tokens = _stems(tower, levels)
+    x = _Sum(autocast(tokens)[:, :, None])
+    for block in _members(tower.dat):
+        x = _dat(block, x, sizes)
+
+    # Adding to the expanded residual makes both streams in one pass.
+    both = _Sum(x.residual.expand(-1, -1, 2, -1), x.branch).total().contiguous()
+    positions = _side_by_side([tower.class_position, tower.box_position])
+    x = _Sum(both, depthwise(both.flatten(2), *positions, sizes)[0].view(both.shape))
+    for pair in zip(_members(tower.class_cit), _members(tower.box_cit), strict=True):
+        x = _cit_pair(pair, x, sizes)
+    classes, boxes = x.total().to(tokens.dtype).unbind(2)
+    return to_levels(classes, sizes), to_levels(boxes, sizes)
+
+
+def _stems(tower: UniHead, levels: Sequence[Tensor]) -> Tensor:
+    if not tower.stems:
+        return to_tokens(levels)
+    for stem in tower.stems:
+        if isinstance(stem, ModulatedDeformConv2dPack):
+            tokens = stem.forward_levels(levels)
+        else:
+            tokens = to_tokens([stem(level) for level in levels])
+        levels = to_levels(tokens, level_sizes(levels))
+    return tokens
+
+
+def _dat(block: DualAxialTransformer, x: _Sum, sizes: list[int]) -> _Sum:
+    if block.stripe == 1:
+        return _dat_on_whole_stripes(block, x, sizes)
+    levels = to_levels(x.total().squeeze(2), sizes)
+    padded = [block.pad(level) for level in levels]
+    sizes = level_sizes(padded)
+    tokens = _dat_on_whole_stripes(block, _Sum(to_tokens(padded)[:, :, None]), sizes).total()
+    results = zip(to_levels(tokens.squeeze(2), sizes), levels, strict=True)
+    return _Sum(to_tokens([block.crop(new, *old.shape[2:]) for new, old in results])[:, :, None])
+
+
+def _dat_on_whole_stripes(block: DualAxialTransformer, x: _Sum, sizes: list[int]) -> _Sum:
+    residual, normal = add_layer_norm(*x, eps=block.norm.eps)
+    attended = block.attend(_normed_linear(normal.squeeze(2), block.norm, block.qkv), sizes)
+    branch = linear(attended, block.project.weight, block.project.bias)
+    return _feed_forward([block.feed_forward], _Sum(residual, branch[:, :, None]))
+
+
+def _cit_pair(pair: Sequence[CrossTaskTransformer], x: _Sum, sizes: list[int]) -> _Sum:
+    first, attentions = pair[0], [block.attention for block in pair]
+    eps = first.attention.own_norm.eps
+    if first.cross_task and _folding.attention_should_fold(sizes, first.channels):
+        residual, normal = add_layer_norm(*x, eps=eps, centre=_folding.CENTRE)
+        branch = _folding.folded_attention(attentions, normal, sizes)
+    else:
+        residual, normal = add_layer_norm(*x, eps=eps)
+        owns = normal.unbind(2)
+        streams = zip(attentions, owns, owns[::-1] if first.cross_task else owns, strict=True)
+        branch = torch.stack([_attention(*stream, sizes) for stream in streams], dim=2)
+    return _after_attention(pair, _Sum(residual, branch), sizes)
+
+
+def _attention(layer: CrossTaskAttention, own: Tensor, other: Tensor, sizes: list[int]) -> Tensor:
+    attended = layer.attend(
+        _normed_linear(other, layer.other_norm, layer.query),
+        _normed_linear(own, layer.own_norm, layer.own_key_value),
+        _normed_linear(other, layer.other_norm, layer.other_key_value),
+        sizes,
+    )
+    return linear(attended, layer.project.weight, layer.project.bias)
+
+
+def _after_attention(blocks: Sequence[CrossTaskTransformer], x: _Sum, sizes: list[int]) -> _Sum:
+    if localities := [block.locality for block in blocks if block.locality is not None]:
+        x = _locality(localities, x, sizes)
+    x = _feed_forward([block.feed_forward for block in blocks], x)
+    if norms := [block.final_norm for block in blocks if block.final_norm is not None]:
+        _, normal = add_layer_norm(*x, eps=norms[0].eps)
+        scale, shift = (cast(stacked(norms, name), normal.dtype) for name in ("weight", "bias"))
+        x = _Sum(torch.addcmul(shift, normal, scale).to(normal.dtype))
+    return x
+
+
+def _locality(blocks: Sequence[LocalityBlock], x: _Sum, sizes: list[int]) -> _Sum:
+    """Each convolution applies the norm before it as it reads, and measures for the one after."""
+    residual, normal = add_layer_norm(*x, eps=blocks[0].norm.eps)
+    tokens, moments = normal.flatten(2), None
+    scale, shift = _side_by_side([block.norm for block in blocks])
+    for index in range(len(blocks[0].convs)):
+        convs = _side_by_side([block.convs[index] for block in blocks])
+        link: dict[str, Any] = {"moments": moments, "scale": scale, "shift": shift}
+        if index < len(blocks[0].batch_norms):
+            norms = [_members(block.batch_norms)[index] for block in blocks]
+            tokens, moments = _activated_link(tokens, convs, link, norms, sizes)
+            scale, shift = _side_by_side(norms)
+        else:
+            tokens = depthwise(tokens, *convs, sizes, **link)[0]
+            moments = scale = shift = None
+    return _Sum(residual, tokens.view(residual.shape))
+
+
+def _activated_link(
+    tokens: Tensor,
+    convs: tuple[Tensor, Tensor],
+    link: dict[str, Any],
+    norms: Sequence[LevelBatchNorm],
+    sizes: list[int],
+) -> tuple[Tensor, Tensor]:
+    """A convolution and its GELU, and the moments that `norms` would normalise them by."""
+    first = norms[0]
+    buffers = [norm.running_values()[kind] for kind in range(2) for norm in norms]
+    running = torch.cat(buffers).view(2, -1)
+    if not first.training:
+        mean, variance = running.to(wide_type(running))
+        moments = torch.stack([mean, (variance + first.eps).rsqrt()])[:, None]
+        tokens = depthwise(tokens, *convs, sizes, gelu=True, **link)[0]
+        return tokens, moments.expand(-1, len(sizes) // 2, -1)
+
+    link = link | {"running": running, "momentum": first.momentum, "eps": first.eps}
+    tokens, moments, running = depthwise(tokens, *convs, sizes, gelu=True, **link)
+    steps = len([count for count in level_tokens(sizes) if tokens.shape[0] * count != 1])
+    torch._foreach_copy_(buffers, running.detach().view(len(buffers), -1).unbind())
+    torch._foreach_add_([norm.get_buffer("num_batches_tracked") for norm in norms], steps)
+    return tokens, moments
+
+
+def _feed_forward(layers: Sequence[FeedForward], x: _Sum) -> _Sum:
+    residual, normal = add_layer_norm(*x, eps=layers[0].norm.eps)
+    expand = fold_norms([layer.norm for layer in layers], [layer.expand for layer in layers])
+    reduce = [stacked([layer.reduce for layer in layers], name) for name in ("weight", "bias")]
+    return _Sum(residual, feed_forward(normal, *expand, *reduce))
+
+
+def _normed_linear(normal: Tensor, norm: nn.LayerNorm, layer: nn.Linear) -> Tensor:
+    weight, bias = fold_norms([norm], [layer])
+    return linear(normal, weight.squeeze(0), bias.squeeze(0))
+
+
+def _side_by_side(layers: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
+    """The weight and bias of per-channel layers, as those of one wider layer."""
+    return stacked(layers, "weight").flatten(0, 1), stacked(layers, "bias").flatten()
+
+
+def _members(modules: nn.ModuleList) -> list[Any]:
+    return list(modules)
+
+
+def _is_stock(layer: nn.Module) -> bool:
+    kind = type(layer)
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
+    return not hooked and (kind in _STOCK_LAYERS or kind.__module__.startswith("unihead_ops.nn."))
+
+
+def _all_equal(values: list[Any]) -> bool:
+    return values[1:] == values[:-1]

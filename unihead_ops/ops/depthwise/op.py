@@ -1,0 +1,128 @@
+"""The function, and the custom operators that carry it out."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from unihead_ops._runtime import runs_fused
+from unihead_ops.ops._autograd import refuse_double_backward
+from unihead_ops.ops._checks import check_floats, check_shape
+from unihead_ops.ops._levels import level_tokens
+from unihead_ops.ops._tensors import wide_type
+from unihead_ops.ops.depthwise import launch, reference
+
+
+def depthwise(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    sizes: list[int],
+    *,
+    moments: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gelu: bool = False,
+    running: Tensor | None = None,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalises, convolves, applies GELU and measures, each level by itself, in one pass.
+
+    BatchNorm cannot start until all of a level is known. So it is cut in two: one link measures
+    its output, and the next link applies those moments as it reads.
+
+    Args:
+        input: `(B, S, C)` tokens, with at least one in every level.
+        weight, bias: `(C, 1, 1, 1)` or `(C, 1, 3, 3)`, and `(C,)`. The padding is zeros.
+        moments: `(2, levels, C)`: the means and inverse deviations that normalise the input.
+        scale, shift: `(C,)`, both or neither, applied after that.
+        running: `(2, C)`: BatchNorm's running mean and variance. With them, the output of the
+            GELU is measured. A level that has only one value takes its moments from them.
+
+    Returns:
+        The output, its moments, and the running values after one step for each level in turn.
+        The last two are empty without `running`.
+    """
+    vectors = {"bias": bias, "scale": scale, "shift": shift}
+    check_floats(input=input, weight=weight, moments=moments, running=running, **vectors)
+    check_shape("input", input, ("B", sum(level_tokens(sizes)), "C"))
+    channels, size = input.shape[2], 1 if weight.shape[-1] == 1 else 3
+    check_shape("weight", weight, (channels, 1, size, size))
+    check_shape("moments", moments, (2, len(sizes) // 2, channels))
+    check_shape("running", running, (2, channels))
+    for name, vector in vectors.items():
+        check_shape(name, vector, (channels,))
+    if running is not None and not gelu:
+        raise ValueError("running needs gelu=True: only a GELU's output can be measured")
+    form = _forward if runs_fused(input, needs="triton") else reference.depthwise
+    return form(input, weight, bias, moments, scale, shift, running, sizes, gelu, momentum, eps)
+
+
+_forward = torch.library.custom_op("unihead_ops::depthwise", launch.forward, mutates_args=())
+_backward = torch.library.custom_op(
+    "unihead_ops::depthwise_backward", launch.backward, mutates_args=()
+)
+
+
+@_forward.register_fake
+def _fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    running, sizes = arguments[5:7]
+    return input.new_empty(input.shape), *launch.new_statistics(input, sizes, running)
+
+
+@_backward.register_fake
+def _fake_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    input, weight, *_, sizes, _ = arguments[3:]
+    shape = len(sizes) // 2, weight.shape[-1] ** 2 + 5, input.shape[2]
+    return input.new_empty(input.shape), input.new_empty(shape, dtype=wide_type(input))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *link, running, ctx.sizes, ctx.gelu, _, _ = inputs
+    _, output_moments, new_running = output
+    ctx.measures = running is not None
+    ctx.save_for_backward(output_moments, *link)
+    ctx.mark_non_differentiable(new_running)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(
+    ctx: Any, grad_output: Tensor | None, grad_moments: Tensor | None, _: Any
+) -> tuple[Tensor | None, ...]:
+    output_moments, input, weight, *rest = ctx.saved_tensors
+    grad_input, sums = _backward(
+        torch.zeros_like(input) if grad_output is None else grad_output,
+        grad_moments if ctx.measures else None,
+        *(output_moments, input, weight, *rest),
+        ctx.sizes,
+        ctx.gelu,
+    )
+    totals = sums[:, :-2].sum(0)
+    grad_bias, grad_scale, grad_shift = totals[-3:].unbind()
+    gradients = (
+        grad_input,
+        totals[:-3].T.reshape(weight.shape),
+        grad_bias,
+        sums[:, -2:].transpose(0, 1),
+        grad_scale,
+        grad_shift,
+    )
+    needs = ctx.needs_input_grad[:6]
+    return *(g if need else None for g, need in zip(gradients, needs, strict=True)), *[None] * 5
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+refuse_double_backward(_backward)
+
+
+@register_flop_formula(torch.ops.unihead_ops.depthwise)
+def _forward_flops(input: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * input[0] * input[1] * math.prod(weight)
+
+
+@register_flop_formula(torch.ops.unihead_ops.depthwise_backward)
+def _backward_flops(*arguments: Any, **_: Any) -> int:
+    return 2 * _forward_flops(*arguments[3:])

@@ -1,0 +1,5 @@
+"""Two linear layers with a GELU between them, for several streams with weights of their own."""
+
+from unihead_ops.ops.feed_forward.op import feed_forward
+
+__all__ = ["feed_forward"]

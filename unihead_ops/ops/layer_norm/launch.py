@@ -1,0 +1,51 @@
+"""Allocates the outputs and runs the kernels, which see every tensor as `(rows, channels)`."""
+
+from torch import Tensor
+
+from unihead_ops.ops._kernels import new_buffer, run_kernel
+from unihead_ops.ops._tensors import wide_type
+
+
+def forward(
+    input: Tensor, branch: Tensor | None, eps: float, centre: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sum, which is empty without a `branch`, its norm, and each row's inverse deviation."""
+    total = input.new_empty(0) if branch is None else new_buffer(input, input.shape)
+    normal = new_buffer(input, input.shape)
+    inverse_deviation = input.new_empty(input.shape[0], dtype=wide_type(input))
+    run_kernel(
+        "layer_norm",
+        "forward",
+        {"input": input, "branch": branch},
+        {
+            "total": None if branch is None else total,
+            "normal": normal,
+            "inverse_deviation": inverse_deviation,
+        },
+        eps=eps,
+        centre=centre,
+    )
+    return total, normal, inverse_deviation
+
+
+def backward(
+    grad_total: Tensor | None,
+    grad_normal: Tensor,
+    normal: Tensor,
+    inverse_deviation: Tensor,
+    centre: float,
+) -> Tensor:
+    grad_input = new_buffer(normal, normal.shape)
+    run_kernel(
+        "layer_norm",
+        "backward",
+        {
+            "normal": normal,
+            "inverse_deviation": inverse_deviation,
+            "grad_total": grad_total,
+            "grad_normal": grad_normal,
+        },
+        {"grad_input": grad_input},
+        centre=centre,
+    )
+    return grad_input
