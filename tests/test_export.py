@@ -8,6 +8,7 @@ from torch import nn
 
 import unihead_ops
 from tests.compat.checks import float_tensors, randomize
+from unihead_ops.ops._onnx import FORMS
 
 FREE = torch.export.Dim.DYNAMIC
 FREE_SIZES = ({0: FREE, 2: FREE, 3: FREE},)
@@ -137,9 +138,18 @@ def test_onnx_by_the_older_exporter(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_torch_export_keeps_the_kernels(name):
-    model = build(name)
+def test_torch_export_keeps_the_kernels_and_converts_to_onnx(name, tmp_path):
+    model, path = build(name), tmp_path / "model.onnx"
     program = torch.export.export(model, (images(),), dynamic_shapes=FREE_SIZES)
     assert any(str(node.target).startswith("unihead_ops.") for node in program.graph.nodes)
     for x in other_images():
         torch.testing.assert_close(program.module()(x), model(x))
+
+    torch.onnx.export(program, f=path, verbose=False)
+    assert MODELS[name][1] in assert_runtime_agrees(path, model, other_images())
+
+
+def test_every_operator_has_an_onnx_form():
+    names = [name.partition("::") for name in torch._C._dispatch_get_all_op_names()]
+    ours = {name for namespace, _, name in names if namespace == "unihead_ops"}
+    assert {name for name in ours if not name.endswith("_backward")} == set(FORMS)
