@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from tests.compiled.triton_interpreter import speed_up_interpreter
 from tests.emulator import EmulatedBackend
 from unihead_ops import use_backend
 from unihead_ops._runtime.backend import INSTRUCTION_SETS, Backend, cpu_backends
@@ -35,6 +36,7 @@ def activate(name):
     if name == "emulated":
         if torch.cuda.is_available():
             pytest.skip("the GPU runs these kernels itself")
+        speed_up_interpreter()
         kernels = EmulatedBackend()
     else:
         kernels = cpu_backends()[0] if name == "cpu" else Backend(name, is_gpu=False)

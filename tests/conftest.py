@@ -8,10 +8,6 @@ from hypothesis import HealthCheck, settings
 
 from tests.backends import BACKENDS, activate
 
-# Triton reads this when a kernel is defined, so it holds for the whole process.
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
-
 settings.register_profile(
     "seeded",
     derandomize=True,
