@@ -3,7 +3,7 @@
 // A task takes a run of tokens of one image's level, with all their channels, so it reads and
 // writes memory in order. Its sums go to a row of its own, which makes them repeatable.
 #include "cpu/gelu.h"
-#include "cpu/parallel.h"
+#include "cpu/storage.h"
 #include "depthwise/params.h"
 
 namespace unihead::cpu {
@@ -21,8 +21,10 @@ struct Taps {
   int64_t source[9];  // and where its token's start in the level.
 };
 
-template <class T>
+template <class S>
 class Task {
+  using T = Real<S>;
+
  public:
   Task(const DepthwiseParams& params, int64_t index)
       : params_(params),
@@ -42,7 +44,7 @@ class Task {
   }
 
   void forward() const {
-    T* output = in_level(params_.output);
+    S* output = in_level(params_.output);
     T* sums = params_.sums ? zeroed_sums() : nullptr;
     T* pivot = spare(0);
     const bool activate = params_.gelu;
@@ -54,10 +56,10 @@ class Task {
       if (image_ == 0 && part_ == 0) std::copy_n(pivot, channels_, params_.pivots.at<T>(level_));
     }
     for (int64_t token = first_; token < last_; ++token) {
-      T* row = output + token * channels_;
+      S* row = output + token * channels_;
       T* squares = sums ? sums + channels_ : nullptr;
       convolve(image_, token, [=](int64_t c, auto lanes, Vec<T> conv) {
-        const Vec<T> value = activate ? gelu(conv).value : conv;
+        const Vec<T> value = rounded<S>(activate ? gelu(conv).value : conv);
         store(row + c, value, lanes);
         if (!sums) return;
         const Vec<T> distance = value - load(pivot + c, lanes);
@@ -81,11 +83,11 @@ class Task {
       means[c] = *moments.at<T>(0, level_, c);
     }
     for (int64_t token = first_; token < last_; ++token) {
-      const T* grad_output = in_level(params_.grad_output) + token * channels_;
-      T* grad_conv = in_level(params_.grad_conv) + token * channels_;
+      const S* grad_output = in_level(params_.grad_output) + token * channels_;
+      S* grad_conv = in_level(params_.grad_conv) + token * channels_;
       convolve(image_, token, [=](int64_t c, auto lanes, Vec<T> conv) {
         const auto [value, slope] = gelu(conv);
-        const Vec<T> distance = value - load(means + c, lanes);
+        const Vec<T> distance = rounded<S>(value) - load(means + c, lanes);
         const Vec<T> extra = load(constant + c, lanes) + load(linear + c, lanes) * distance;
         store(grad_conv + c, (load(grad_output + c, lanes) + extra) * slope, lanes);
       });
@@ -100,15 +102,15 @@ class Task {
     T* of_bias = of_taps + params_.weight.size[0] * channels;
     T *of_scale = of_bias + channels, *of_shift = of_scale + channels;
     T *of_mean = of_shift + channels, *of_inverse = of_mean + channels;
-    const T *weight = params_.weight.at<T>(), *grad_conv = in_level(params_.grad_conv);
-    const T *gains = gain(), *offsets = offset();
+    const S* grad_conv = in_level(params_.grad_conv);
+    const T *weight = params_.weight.at<T>(), *gains = gain(), *offsets = offset();
     T* means = spare(0);
     for (int64_t c = 0; c < channels; ++c) means[c] = mean(c);
 
     for (int64_t token = first_; token < last_; ++token) {
       const Taps taps = taps_around(token, /*direction=*/-1);
-      const T* input = in_level(params_.input) + token * channels;
-      T* grad_input = in_level(params_.grad_input) + token * channels;
+      const S* input = in_level(params_.input) + token * channels;
+      S* grad_input = in_level(params_.grad_input) + token * channels;
       for_each_vector<T>(channels, [=, &taps](int64_t c, auto lanes) {
         const Vec<T> x = load(input + c, lanes), factor = load(gains + c, lanes);
         const Vec<T> normal = x * factor + load(offsets + c, lanes);
@@ -143,8 +145,8 @@ class Task {
   T* offset() const { return scratch_.data() + channels_; }
   T* spare(int index) const { return scratch_.data() + (2 + index) * channels_; }
 
-  T* in_level(const Tensor<3>& tokens) const {
-    return tokens.at<T>(image_, params_.sizes.start[level_]);
+  S* in_level(const Tensor<3>& tokens) const {
+    return tokens.at<S>(image_, params_.sizes.start[level_]);
   }
 
   T* zeroed_sums() const {
@@ -173,7 +175,7 @@ class Task {
   template <class Body>
   UNIHEAD_INLINE void convolve(int64_t image, int64_t token, Body body) const {
     const Taps taps = taps_around(token, /*direction=*/1);
-    const T* input = params_.input.at<T>(image, params_.sizes.start[level_]);
+    const S* input = params_.input.at<S>(image, params_.sizes.start[level_]);
     const T *weight = params_.weight.at<T>(), *bias = params_.bias.at<T>();
     const T *gains = gain(), *offsets = offset();
     for_each_vector<T>(channels_, [=, &taps](int64_t c, auto lanes) {
@@ -194,9 +196,9 @@ class Task {
 
 template <class Step>
 void for_each_task(const DepthwiseParams& params, const Context& context, Step step) {
-  with_real_type(params.input.dtype, [&]<class T>(T) {
+  with_storage_type(params.input.dtype, [&]<class S>(S) {
     parallel_for(context, params.sizes.count * params.input.size[0] * params.parts,
-                 [&](int64_t index) { step(Task<T>(params, index)); });
+                 [&](int64_t index) { step(Task<S>(params, index)); });
   });
 }
 

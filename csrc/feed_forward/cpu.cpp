@@ -4,7 +4,7 @@
 // `hidden` again, so that it need not be kept, and each task's share of the bias's gradient.
 // An output may be the memory of the input that it replaces.
 #include "cpu/gelu.h"
-#include "cpu/parallel.h"
+#include "cpu/storage.h"
 
 namespace unihead::cpu {
 namespace {
@@ -27,8 +27,9 @@ struct Params {
   }
 };
 
-template <class T, bool Backward>
+template <class S, bool Backward>
 void activate_part(const Params& params, int64_t part) {
+  using T = Real<S>;
   const auto [rows, channels] = params.input.size;
   const T* bias = params.bias.at<T>();
   T* sums = params.bias_sums.at<T>(part);
@@ -36,10 +37,10 @@ void activate_part(const Params& params, int64_t part) {
 
   const int64_t first = part * params.part_rows;
   for (int64_t row = first; row < std::min(rows, first + params.part_rows); ++row) {
-    const T* input = params.input.at<T>(row);
-    const T* grad_hidden = params.grad_hidden.at<T>(row);
-    T* hidden = params.hidden.at<T>(row);
-    T* grad_input = params.grad_input.at<T>(row);
+    const S* input = params.input.at<S>(row);
+    const S* grad_hidden = params.grad_hidden.at<S>(row);
+    S* hidden = params.hidden.at<S>(row);
+    S* grad_input = params.grad_input.at<S>(row);
     for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
       const auto [value, slope] = gelu(load(input + c, lanes) + load(bias + c, lanes));
       store(hidden + c, value, lanes);
@@ -54,9 +55,9 @@ void activate_part(const Params& params, int64_t part) {
 
 template <bool Backward>
 void run(const Params& params, const Context& context) {
-  with_real_type(params.input.dtype, [&]<class T>(T) {
+  with_storage_type(params.input.dtype, [&]<class S>(S) {
     parallel_for(context, ceil_div(params.input.size[0], params.part_rows),
-                 [&](int64_t part) { activate_part<T, Backward>(params, part); });
+                 [&](int64_t part) { activate_part<S, Backward>(params, part); });
   });
 }
 

@@ -2,8 +2,7 @@
 //
 // A task takes kRows rows of contiguous (rows, channels) tensors. A row comes from memory once,
 // and stays in the first-level cache for its other passes.
-#include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/storage.h"
 
 namespace unihead::cpu {
 namespace {
@@ -43,27 +42,26 @@ struct BackwardParams {
   }
 };
 
-template <class T>
-void run_row(const ForwardParams& params, int64_t row) {
+// `values` is room for one row.
+template <class S, class T>
+void run_row(const ForwardParams& params, int64_t row, T* values) {
   const int64_t channels = params.normal.size[1];
-  const T* input = params.input.at<T>(row);
-  const T* branch = params.branch.at<T>(row);
-  T* total = params.total.at<T>(row);
-  T* normal = params.normal.at<T>(row);
+  const S *input = params.input.at<S>(row), *branch = params.branch.at<S>(row);
+  S *total = params.total.at<S>(row), *normal = params.normal.at<S>(row);
 
   Vec<T> sum{};
   for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
     Vec<T> x = load(input + c, lanes);
     if (branch) store(total + c, x += load(branch + c, lanes), lanes);
+    store(values + c, x, lanes);
     sum += x;
   });
-  if (branch) input = total;
 
   const T mean = reduce_sum(sum) / channels;
   Vec<T> squares{};
   for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
-    store(normal + c, load(input + c, lanes) - mean, lanes);
-    const Vec<T> deviation = load(normal + c, lanes);  // Reloading zeroes the spare lanes.
+    store(values + c, load(values + c, lanes) - mean, lanes);
+    const Vec<T> deviation = load(values + c, lanes);  // Reloading zeroes the spare lanes.
     squares += deviation * deviation;
   });
 
@@ -71,17 +69,17 @@ void run_row(const ForwardParams& params, int64_t row) {
   const T centre = params.centre;
   *params.inverse_deviation.at<T>(row) = inverse;
   for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
-    store(normal + c, load(normal + c, lanes) * inverse + centre, lanes);
+    store(normal + c, load(values + c, lanes) * inverse + centre, lanes);
   });
 }
 
-template <class T>
-void run_row(const BackwardParams& params, int64_t row) {
+template <class S, class T>
+void run_row(const BackwardParams& params, int64_t row, T*) {
   const int64_t channels = params.normal.size[1];
-  const T* normal = params.normal.at<T>(row);
-  const T* grad_normal = params.grad_normal.at<T>(row);
-  const T* grad_total = params.grad_total.at<T>(row);
-  T* grad_input = params.grad_input.at<T>(row);
+  const S* normal = params.normal.at<S>(row);
+  const S* grad_normal = params.grad_normal.at<S>(row);
+  const S* grad_total = params.grad_total.at<S>(row);
+  S* grad_input = params.grad_input.at<S>(row);
   const T centre = params.centre;
 
   Vec<T> sum{}, products{};
@@ -104,10 +102,11 @@ void run_row(const BackwardParams& params, int64_t row) {
 template <class Params>
 void run(const Params& params, const Context& context) {
   const int64_t rows = params.normal.size[0];
-  with_real_type(params.normal.dtype, [&]<class T>(T) {
+  with_storage_type(params.normal.dtype, [&]<class S>(S) {
     parallel_for(context, ceil_div(rows, kRows), [&](int64_t task) {
+      const Scratch<Real<S>> values(params.normal.size[1]);
       for (int64_t row = task * kRows; row < std::min(rows, (task + 1) * kRows); ++row) {
-        run_row<T>(params, row);
+        run_row<S>(params, row, values.data());
       }
     });
   });

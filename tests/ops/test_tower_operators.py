@@ -127,8 +127,8 @@ def test_matches_reference(backend, name):
 @pytest.mark.parametrize(
     "name", ["norm", "feed-forward", "depthwise-train", "gram", "level-linear"]
 )
-def test_half_precision(device_backend, name, dtype):
-    check(CASES[name](channels=32), device_backend, dtype)
+def test_half_precision(backend, name, dtype):
+    check(CASES[name](channels=35), backend, dtype)
 
 
 @pytest.mark.parametrize(

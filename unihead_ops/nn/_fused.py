@@ -66,13 +66,13 @@ def applies(module: nn.Module, levels: Sequence[Tensor]) -> bool:
 
 def run_dat(block: DualAxialTransformer, x: Tensor) -> Tensor:
     sizes = level_sizes([x])
-    tokens = _dat(block, _Sum(autocast(to_tokens([x]))[:, :, None]), sizes).total()
+    tokens = _dat(block, _Sum(_one_stream(to_tokens([x]))), sizes).total()
     return to_levels(tokens.squeeze(2).to(x.dtype), sizes)[0]
 
 
 def run_cit(block: CrossTaskTransformer, own: Tensor, other: Tensor) -> Tensor:
     sizes, eps = level_sizes([own]), block.attention.own_norm.eps
-    x, normal = add_layer_norm(autocast(to_tokens([own])), None, eps=eps)
+    x, normal = add_layer_norm(autocast(to_tokens([own])).contiguous(), None, eps=eps)
     other_normal = normal
     if block.cross_task:
         _, other_normal = add_layer_norm(to_tokens([other]).to(x.dtype), None, eps=eps)
@@ -84,18 +84,21 @@ def run_cit(block: CrossTaskTransformer, own: Tensor, other: Tensor) -> Tensor:
 def run_tower(tower: UniHead, levels: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     sizes = level_sizes(levels)
     tokens = _stems(tower, levels)
-    x = _Sum(autocast(tokens)[:, :, None])
+    x = _Sum(_one_stream(tokens))
     for block in _members(tower.dat):
         x = _dat(block, x, sizes)
 
-    # Adding to the expanded residual makes both streams in one pass.
-    both = _Sum(x.residual.expand(-1, -1, 2, -1), x.branch).total().contiguous()
+    both = torch.cat([x.total()] * 2, dim=2)
     positions = _side_by_side([tower.class_position, tower.box_position])
     x = _Sum(both, depthwise(both.flatten(2), *positions, sizes)[0].view(both.shape))
     for pair in zip(_members(tower.class_cit), _members(tower.box_cit), strict=True):
         x = _cit_pair(pair, x, sizes)
     classes, boxes = x.total().to(tokens.dtype).unbind(2)
     return to_levels(classes, sizes), to_levels(boxes, sizes)
+
+
+def _one_stream(tokens: Tensor) -> Tensor:
+    return autocast(tokens).contiguous()[:, :, None]
 
 
 def _stems(tower: UniHead, levels: Sequence[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unihead_ops._runtime import backend_for
-from unihead_ops.ops._tensors import cast, wide_type
+from unihead_ops.ops._tensors import dense, wide_type
 
 Tensors = dict[str, Tensor | None]
 
@@ -25,25 +25,35 @@ def new_buffer(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = N
     return buffer
 
 
-def run_kernel(operator: str, step: str, inputs: Tensors, outputs: Tensors, **options: Any) -> None:
-    """Fills the contiguous `outputs`. The first input is not None, and chooses the backend.
+def run_kernel(
+    operator: str, step: str, tokens: Tensors, tables: Tensors, outputs: Tensors, **options: Any
+) -> None:
+    """Runs `step` of the operator's `triton_kernels` module, or the CPU kernel `operator_step`.
 
-    On a GPU this calls `step` of the operator's `triton_kernels` module. On a CPU it launches the
-    kernel named `operator_step`, which computes in float32 or float64.
+    Args:
+        tokens: The large inputs, all of one type. The first is not None.
+        tables: Parameters and statistics, which a CPU kernel reads in float32 or float64.
+        outputs: Contiguous, and of one of those two types.
     """
-    leader = next(iter(inputs.values()))
+    leader = next(iter(tokens.values()))
     assert leader is not None
-    inputs = {name: x if x is None else x.contiguous() for name, x in inputs.items()}
     backend = backend_for(leader)
     if backend.is_gpu:
         kernels = importlib.import_module(f"unihead_ops.ops.{operator}.triton_kernels")
+        inputs = {name: x if x is None else x.contiguous() for name, x in (tokens | tables).items()}
         getattr(kernels, step)(**inputs, **outputs, **options)
         return
 
-    real = wide_type(leader)
-    narrow = {name: x for name, x in outputs.items() if x is not None and x.dtype != real}
-    widened = {name: new_buffer(x, x.shape, real) for name, x in narrow.items()}
-    inputs = {name: cast(x, real) for name, x in inputs.items()}
-    backend.launch(f"{operator}_{step}", **inputs, **(outputs | widened), **options)
-    for name, output in narrow.items():
+    # The CPU kernels read and write bfloat16 as it is, but not float16.
+    stored = torch.float32 if leader.dtype == torch.float16 else leader.dtype
+    halves = {name: x for name, x in outputs.items() if x is not None and x.dtype == torch.float16}
+    widened = {name: new_buffer(x, x.shape, stored) for name, x in halves.items()}
+    backend.launch(
+        f"{operator}_{step}",
+        **{name: dense(x, stored) for name, x in tokens.items()},
+        **{name: dense(x, wide_type(leader)) for name, x in tables.items()},
+        **(outputs | widened),
+        **options,
+    )
+    for name, output in halves.items():
         output.copy_(widened[name])

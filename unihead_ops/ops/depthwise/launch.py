@@ -11,6 +11,7 @@ Backward, `activation_backward` convolves again rather than have the GELU's inpu
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from unihead_ops.ops._kernels import Tensors, new_buffer, run_kernel
@@ -33,32 +34,31 @@ def forward(
     momentum: float,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    link = _link(input, weight, bias, moments, scale, shift)
-    tasks = _tasks(sizes, gelu)
     output = new_buffer(input, input.shape)
     output_moments, new_running = new_statistics(input, sizes, running)
-    if running is None:
-        outputs = {"output": output, "sums": None, "pivots": None}
-        run_kernel("depthwise", "forward", link, outputs, **tasks)
-        return output, output_moments, new_running
-
-    sums, pivots = (
-        _new_sums(input, tasks, kinds=2),
-        output_moments.new_empty(output_moments.shape[1:]),
-    )
-    run_kernel(
-        "depthwise", "forward", link, {"output": output, "sums": sums, "pivots": pivots}, **tasks
-    )
+    sums = pivots = None
+    if running is not None:
+        sums, pivots = _new_sums(input, sizes, kinds=2), torch.empty_like(output_moments[0])
     run_kernel(
         "depthwise",
-        "finish_moments",
-        {"sums": sums.sum((1, 2)), "pivots": pivots, "running": running},
-        {"moments": output_moments, "new_running": new_running},
-        sizes=sizes,
-        images=len(input),
-        momentum=momentum,
-        eps=eps,
+        "forward",
+        tokens={"input": input},
+        tables=_tables(weight, bias, moments, scale, shift),
+        outputs={"output": output, "sums": sums, "pivots": pivots},
+        **_options(sizes, gelu),
     )
+    if sums is not None:
+        run_kernel(
+            "depthwise",
+            "finish_moments",
+            tokens={"sums": sums.sum((1, 2))},
+            tables={"pivots": pivots, "running": running},
+            outputs={"moments": output_moments, "new_running": new_running},
+            sizes=sizes,
+            images=len(input),
+            momentum=momentum,
+            eps=eps,
+        )
     return output, output_moments, new_running
 
 
@@ -80,23 +80,30 @@ def backward(
     Those are each level's share of the gradients of the taps, the bias, the scale and the shift,
     and the gradients of its two moments.
     """
-    link = _link(input, weight, bias, moments, scale, shift)
-    tasks = _tasks(sizes, gelu)
+    tables = _tables(weight, bias, moments, scale, shift)
     grad_conv = grad_output
     if gelu:
         grad_conv = new_buffer(input, input.shape)
-        incoming = {
-            "grad_output": grad_output,
-            "grad_output_moments": grad_output_moments,
-            "output_moments": None if grad_output_moments is None else output_moments,
-        }
+        measured = None if grad_output_moments is None else output_moments
         run_kernel(
-            "depthwise", "activation_backward", link | incoming, {"grad_conv": grad_conv}, **tasks
+            "depthwise",
+            "activation_backward",
+            tokens={"input": input, "grad_output": grad_output},
+            tables=tables
+            | {"output_moments": measured, "grad_output_moments": grad_output_moments},
+            outputs={"grad_conv": grad_conv},
+            **_options(sizes, gelu),
         )
     grad_input = new_buffer(input, input.shape)
-    sums = _new_sums(input, tasks, kinds=weight.shape[-1] ** 2 + 5)
-    outputs: Tensors = {"grad_input": grad_input, "sums": sums}
-    run_kernel("depthwise", "backward", link | {"grad_conv": grad_conv}, outputs, **tasks)
+    sums = _new_sums(input, sizes, kinds=weight.shape[-1] ** 2 + 5)
+    run_kernel(
+        "depthwise",
+        "backward",
+        tokens={"input": input, "grad_conv": grad_conv},
+        tables=tables,
+        outputs={"grad_input": grad_input, "sums": sums},
+        **_options(sizes, gelu),
+    )
     return grad_input, sums.sum((1, 2))
 
 
@@ -109,30 +116,22 @@ def new_statistics(
     return moments, moments.new_empty(2, channels)
 
 
-def _link(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    moments: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
+def _tables(
+    weight: Tensor, bias: Tensor, moments: Tensor | None, scale: Tensor | None, shift: Tensor | None
 ) -> Tensors:
     taps = weight.flatten(1).T.contiguous()
-    return {
-        "input": input.contiguous(),
-        "weight": taps,
-        "bias": bias,
-        "moments": moments,
-        "scale": scale,
-        "shift": shift,
-    }
+    return {"weight": taps, "bias": bias, "moments": moments, "scale": scale, "shift": shift}
 
 
-def _tasks(sizes: list[int], gelu: bool) -> dict[str, Any]:
-    return {"sizes": sizes, "parts": -(-max(level_tokens(sizes)) // _PART_TOKENS), "gelu": gelu}
+def _options(sizes: list[int], gelu: bool) -> dict[str, Any]:
+    return {"sizes": sizes, "parts": _parts(sizes), "gelu": gelu}
 
 
-def _new_sums(input: Tensor, tasks: dict[str, Any], kinds: int) -> Tensor:
+def _parts(sizes: list[int]) -> int:
+    return -(-max(level_tokens(sizes)) // _PART_TOKENS)
+
+
+def _new_sums(input: Tensor, sizes: list[int], kinds: int) -> Tensor:
     images, _, channels = input.shape
-    shape = len(tasks["sizes"]) // 2, images, tasks["parts"], kinds, channels
+    shape = len(sizes) // 2, images, _parts(sizes), kinds, channels
     return new_buffer(input, shape, wide_type(input))

@@ -35,8 +35,9 @@ def forward(
             run_kernel(
                 "feed_forward",
                 "activate",
-                {"input": expanded, "bias": expand_bias[stream]},
-                {"hidden": hidden},
+                tokens={"input": expanded},
+                tables={"bias": expand_bias[stream]},
+                outputs={"hidden": hidden},
                 part_rows=_PART_ROWS,
             )
             project(hidden, reduce[stream], reduce_bias[stream], out=output[rows, stream])
@@ -89,8 +90,9 @@ def _activate_backward(expanded: Tensor, bias: Tensor, grad: Tensor) -> tuple[Te
     run_kernel(
         "feed_forward",
         "activate_backward",
-        {"input": expanded, "bias": bias, "grad_hidden": grad},
-        {"hidden": hidden, "grad_input": grad, "bias_sums": sums},
+        tokens={"input": expanded, "grad_hidden": grad},
+        tables={"bias": bias},
+        outputs={"hidden": hidden, "grad_input": grad, "bias_sums": sums},
         part_rows=_PART_ROWS,
     )
     return hidden, sums.sum(0)

@@ -16,8 +16,9 @@ def forward(
     run_kernel(
         "layer_norm",
         "forward",
-        {"input": input, "branch": branch},
-        {
+        tokens={"input": input, "branch": branch},
+        tables={},
+        outputs={
             "total": None if branch is None else total,
             "normal": normal,
             "inverse_deviation": inverse_deviation,
@@ -39,13 +40,9 @@ def backward(
     run_kernel(
         "layer_norm",
         "backward",
-        {
-            "normal": normal,
-            "inverse_deviation": inverse_deviation,
-            "grad_total": grad_total,
-            "grad_normal": grad_normal,
-        },
-        {"grad_input": grad_input},
+        tokens={"normal": normal, "grad_total": grad_total, "grad_normal": grad_normal},
+        tables={"inverse_deviation": inverse_deviation},
+        outputs={"grad_input": grad_input},
         centre=centre,
     )
     return grad_input
