@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-import transformers
 from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForObjectDetection, AutoModelForUniversalSegmentation
 
 from benchmarks.harness import OURS, Benchmark, Contender, Settings
 from unihead_ops import accelerate
@@ -65,16 +65,16 @@ def _contender(
 
 
 def _deformable_detr() -> nn.Module:
-    backbone = transformers.ResNetConfig(out_indices=[2, 3, 4])
-    config = transformers.DeformableDetrConfig(backbone_config=backbone, num_labels=91)
-    return transformers.DeformableDetrForObjectDetection(config)
+    backbone = AutoConfig.for_model("resnet", out_indices=[2, 3, 4])
+    config = AutoConfig.for_model("deformable_detr", backbone_config=backbone, num_labels=91)
+    return AutoModelForObjectDetection.from_config(config)
 
 
 def _rt_detr() -> nn.Module:
-    return transformers.RTDetrForObjectDetection(transformers.RTDetrConfig(num_labels=80))
+    return AutoModelForObjectDetection.from_config(AutoConfig.for_model("rt_detr", num_labels=80))
 
 
 def _mask2former() -> nn.Module:
-    backbone = transformers.SwinConfig(out_indices=[1, 2, 3, 4])
-    config = transformers.Mask2FormerConfig(backbone_config=backbone, num_labels=80)
-    return transformers.Mask2FormerForUniversalSegmentation(config)
+    backbone = AutoConfig.for_model("swin", out_indices=[1, 2, 3, 4])
+    config = AutoConfig.for_model("mask2former", backbone_config=backbone, num_labels=80)
+    return AutoModelForUniversalSegmentation.from_config(config)

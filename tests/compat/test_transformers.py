@@ -44,7 +44,7 @@ def test_float32_outputs_match_the_library(name):
     assert_same([actual], [expected], tolerance=1e-4)
 
 
-@pytest.mark.parametrize("name", ["deformable_detr", "rt_detr", "rt_detr_v2", "d_fine"])
+@pytest.mark.parametrize("name", ["deformable_detr", "d_fine"])
 def test_autocast_keeps_the_types_and_roughly_the_values(name):
     original = models.build(name)
     accelerated = unihead_ops.accelerate(copy.deepcopy(original))

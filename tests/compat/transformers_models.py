@@ -87,7 +87,12 @@ MODELS = {
 
 def build(name):
     torch.manual_seed(0)
-    return randomize(MODELS[name]()).eval()
+    model = randomize(MODELS[name]()).eval()
+    # On untrained running statistics, RT-DETR's features fade until attention has no effect.
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.train()
+    return model
 
 
 def inputs_for(name, dtype=torch.float32, height=64, width=96):

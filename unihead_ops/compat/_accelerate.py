@@ -40,7 +40,7 @@ def accelerate(model: Model) -> Model:
     replaced: Counter[str] = Counter()
     for module in model.modules():
         cls: type = type(module)
-        if issubclass(cls, Mixin) or (fast_class := _accelerated_class(cls)) is None:
+        if isinstance(module, Mixin) or (fast_class := _accelerated_class(cls)) is None:
             continue
         if obstacle := fast_class.obstacle(module):
             warnings.warn(f"accelerate left {fast_class.__name__} alone: {obstacle}", stacklevel=2)
