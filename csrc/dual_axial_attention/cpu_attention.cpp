@@ -164,8 +164,9 @@ class Backward {
         for (const auto* tensor : {&p_.v, &p_.grad_v}) {
           group.prefetch_next_head(*tensor, first + query);
         }
-        restore_weights(group, first + query, &weights_[query]);
-        if (needs_scores) differentiate(group.length, &weights_[query], &score_grads_[query]);
+        const Vec<T> total = restore_weights(group, first + query, &weights_[query]);
+        if (needs_scores)
+          differentiate(group.length, &weights_[query], total, &score_grads_[query]);
       }
       if (p_.grad_v) {
         block.sum_over_queries(weights_.data(), grad_rows, value_grads_.data(), first > 0);
@@ -186,18 +187,23 @@ class Backward {
  private:
   static constexpr int64_t kBlock = 128 / sizeof(T);  // Half as wide, for two matrices.
 
-  void restore_weights(const Group<T>& group, int64_t first, T* scores) const {
+  // Returns what the weights sum to: 1, but for the rounding of a large log-sum-exp.
+  Vec<T> restore_weights(const Group<T>& group, int64_t first, T* scores) const {
     Vec<T> logsumexp{};
     for (int lane = 0; lane < std::min<int64_t>(kLanes<T>, group.length - first); ++lane) {
       logsumexp[lane] = group.statistic(p_.logsumexp, first + lane);
     }
+    Vec<T> total{};
     for (T* end = scores + group.length * kBlock; scores < end; scores += kBlock) {
-      store(scores, exp2(load(scores) - logsumexp));
+      const Vec<T> weight = exp2(load(scores) - logsumexp);
+      store(scores, weight);
+      total += weight;
     }
+    return total;
   }
 
   // From the gradients of the weights to those of q · k, in place.
-  void differentiate(int64_t keys, const T* weights, T* grads) const {
+  void differentiate(int64_t keys, const T* weights, Vec<T> total, T* grads) const {
     const int64_t end = keys * kBlock;
     Vec<T> mean{}, other_mean{};
     int64_t key = 0;
@@ -206,8 +212,8 @@ class Backward {
       other_mean += load(weights + key + kBlock) * load(grads + key + kBlock);
     }
     if (key < end) mean += load(weights + key) * load(grads + key);
-    mean += other_mean;
-    const T scale = p_.scale;
+    mean = (mean + other_mean) / total;
+    const Vec<T> scale = T(p_.scale) / total;
     for (key = 0; key < end; key += kBlock) {
       store(grads + key, (load(grads + key) - mean) * load(weights + key) * scale);
     }

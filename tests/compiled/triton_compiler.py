@@ -58,7 +58,7 @@ class Compiled:
         return self.spilled_bytes == 0 and self.shared_bytes <= SHARED_MEMORY_LIMIT
 
 
-def compile_launches(workload, architecture, **arguments):
+def compile_launches(workload, architecture, /, **arguments):
     """Every launch of `workload(**arguments)`, in order, compiled for `sm_<architecture>`."""
     return _child().submit(_compile_launches, workload, architecture, arguments).result()
 

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 
+import numpy as np
+
 
 @functools.cache
 def speed_up_interpreter():
@@ -25,7 +27,8 @@ def speed_up_interpreter():
 
     def launch_afresh(executor, *args, **kwargs):
         patched_modules.clear()
-        return launch(executor, *args, **kwargs)
+        with np.errstate(all="ignore"):  # Masked lanes may overflow, as they do on a GPU.
+            return launch(executor, *args, **kwargs)
 
     interpreter._patch_lang = patch_language_once
     interpreter.GridExecutor.__call__ = launch_afresh

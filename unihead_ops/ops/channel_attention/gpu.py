@@ -83,6 +83,8 @@ def backward(
             v,
             size,
             sizes,
+            programs_per_tile=3,
+            widest=64,  # Its epilogue holds a second tile, and two programs should share an SM.
             q=strided(q),
             k=strided(k),
             grad_out=strided(grad_out),
@@ -102,7 +104,7 @@ def level_grams(a: Tensor, b: Tensor, sizes: Sequence[int]) -> Tensor:
     partials, chunking = _partial_grams(a, b, sizes, squares=False)
     batch, _, heads, rows, columns = partials.shape
     grams = partials.new_empty(batch, len(sizes) // 2, heads, rows, columns)
-    block = 512
+    block = 256
     launch(
         sum_partial_grams,
         grams.shape[:3].numel() * ceil_div(rows * columns, block),
@@ -151,7 +153,7 @@ def _partial_grams(
     columns, is_half = b.shape[3], a.element_size() == 2
     row_block, column_block = (block_size(n, 16, 128 if is_half else 64) for n in (rows, columns))
     blocks = ceil_div(rows, row_block) * ceil_div(columns, column_block)
-    step = 32
+    step = 32 if is_half else 16
     chunk = ceil_div(batch * heads * blocks * tokens, GRAM_PROGRAMS * step) * step
     chunk = min(max(chunk, SHORTEST_CHUNK), LONGEST_CHUNK)
     chunks = count_tiles(sizes, chunk)
@@ -210,15 +212,21 @@ def _launch_over_rows(
 
 
 def _launch_over_tiles(
-    kernel: Any, features: Tensor, out_size: int, sizes: Sequence[int], **arguments: Any
+    kernel: Any,
+    features: Tensor,
+    out_size: int,
+    sizes: Sequence[int],
+    programs_per_tile: int = 1,
+    widest: int = 128,
+    **arguments: Any,
 ) -> None:
     batch, _, heads, depth = features.shape
     # Float32 tiles are twice the bytes, and are multiplied from registers.
-    tokens, widest, step = (128, 128, 64) if features.element_size() == 2 else (64, 64, 16)
+    tokens, widest, step = (128, widest, 32) if features.element_size() == 2 else (64, 64, 16)
     columns, tiles = block_size(out_size, 16, widest), count_tiles(sizes, tokens)
     launch(
         kernel,
-        batch * tiles * heads * ceil_div(out_size, columns),
+        batch * tiles * heads * ceil_div(out_size, columns) * programs_per_tile,
         features.device,
         **arguments,
         sizes=pack_sizes(sizes),
@@ -228,6 +236,6 @@ def _launch_over_tiles(
         COLUMNS=columns,
         STEP=block_size(depth, 16, step),
         PRECISION=dot_precision(features.dtype),
-        num_warps=8 if columns == 128 else 4,
-        num_stages=3,
+        num_warps=tokens // 16,
+        num_stages=4,
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from unihead_ops._runtime import runs_fused
-from unihead_ops.ops._attention import launch_code, register_backward
+from unihead_ops.ops._attention import check_sizes, launch_code, register_backward
 from unihead_ops.ops._autograd import fake_gradients, finish_gradients
 from unihead_ops.ops._checks import check_shape
 from unihead_ops.ops._levels import MAX_LEVELS, level_tokens
@@ -57,6 +57,7 @@ def channel_attention_levels(
     """`channel_attention` on each level of a pyramid's tokens, `(B, S, heads, D)`."""
     q, k, v = autocast(q), autocast(k), autocast(v)
     check_arguments(q, k, v, temperature)
+    check_sizes(sizes)
     check_shape("q", q, ("batch", sum(level_tokens(sizes)), "heads", "head size"))
     if not runs_fused(q, needs="triton") or len(sizes) > 2 * MAX_LEVELS:
         return reference.channel_attention_levels(q, k, v, temperature, sizes, normalize=normalize)

@@ -151,22 +151,28 @@ def channel_token_gradients(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """One (`TOKENS`, `COLUMNS`) tile of each gradient that is not None."""
-    place, matrix, channels, count = locate_tile(sizes, image_tiles, HEADS, SIZE, TOKENS, COLUMNS)
+    """One (`TOKENS`, `COLUMNS`) tile of one gradient, unless that is None.
+
+    A tile's three programs are neighbours, so that q and k come from memory only once.
+    """
+    program, which = tl.program_id(0) // 3, tl.program_id(0) % 3
+    place, matrix, channels, count = locate_tile(
+        program, sizes, image_tiles, HEADS, SIZE, TOKENS, COLUMNS
+    )
     real = channels < SIZE
     own = _terms_of(terms, matrix, SIZE, ROWS)
-    if grad_q is not None:
+    if grad_q is not None and which == 0:
         by_rows = (cosine_grads + matrix * SIZE * SIZE, SIZE, 1)
         scales = own + KEY_SCALE * SIZE
         result = multiply(k, place, scales, 1.0, by_rows, channels, SIZE, SIZE, STEP, PRECISION)
-        result *= tl.load(own + QUERY_SCALE * SIZE + channels, real, 0.0)[None, :]
+        scale = tl.load(own + QUERY_SCALE * SIZE + channels, real, 0.0)[None, :]
         if NORMALIZE:
-            pull = tl.load(own + QUERY_PULL * SIZE + channels, real, 0.0)
-            result = _through_norm(
-                result, load_tokens(q, place, channels, SIZE), pull[None, :], count
-            )
+            pull = tl.load(own + QUERY_PULL * SIZE + channels, real, 0.0)[None, :]
+            result = _through_norm(result, scale, q, pull, place, channels, count, SIZE)
+        else:
+            result *= scale
         store_tokens(grad_q, place, channels, SIZE, result)
-    if grad_k is not None:
+    if grad_k is not None and which == 1:
         # This sum runs over G's rows, so their scales go with q, relative to the largest.
         every = tl.arange(0, WIDTH)
         largest = tl.max(tl.load(own + ROW_SCALE * SIZE + every, every < SIZE, 0.0))
@@ -175,13 +181,15 @@ def channel_token_gradients(
         result = multiply(
             q, place, scales, 1 / largest, by_columns, channels, SIZE, SIZE, STEP, PRECISION
         )
-        result *= largest * tl.load(own + KEY_SCALE * SIZE + channels, real, 0.0)[None, :]
+        scale = largest * tl.load(own + KEY_SCALE * SIZE + channels, real, 0.0)[None, :]
         if NORMALIZE:
             shares = (own + KEY_PULLS * SIZE, SIZE, (SIZE + ROWS - 1) // ROWS)
-            pulls = sum_chunks(shares, channels[None, :], real[None, :])
-            result = _through_norm(result, load_tokens(k, place, channels, SIZE), pulls, count)
+            pull = sum_chunks(shares, channels[None, :], real[None, :])
+            result = _through_norm(result, scale, k, pull, place, channels, count, SIZE)
+        else:
+            result *= scale
         store_tokens(grad_k, place, channels, SIZE, result)
-    if grad_v is not None:
+    if grad_v is not None and which == 2:
         attention = (weights + matrix * SIZE * SIZE, 1, SIZE)
         result = multiply(
             grad_out, place, None, 1.0, attention, channels, SIZE, SIZE, STEP, PRECISION
@@ -190,10 +198,20 @@ def channel_token_gradients(
 
 
 @triton.jit
-def _through_norm(grads, x, pull, level_tokens):
-    """Adds the norm's term. A lone token normalises to ±1, and then only rounding would be left."""
-    x = x.to(tl.float32)
-    return (grads - x * pull) * tl.where((level_tokens == 1) & (tl.abs(x) >= NORM_FLOOR), 0.0, 1.0)
+def _through_norm(product, scale, x, pull, place, channels, level_tokens, SIZE: tl.constexpr):
+    """`product · scale - x · pull`, with a `scale` and a `pull` for each channel."""
+    # A lone token normalises to ±1, and then only rounding would be left.
+    image, head, tokens, _ = place
+    first = (
+        image,
+        head,
+        tl.min(tokens, 0, keep_dims=True),
+        tl.full((1,), level_tokens == 1, tl.int1),
+    )
+    lone = load_tokens(x, first, channels, SIZE).to(tl.float32)
+    keep = tl.where(tl.abs(lone) >= NORM_FLOOR, 0.0, 1.0)
+    tile = load_tokens(x, place, channels, SIZE).to(tl.float32)
+    return product * (scale * keep) - tile * (pull * keep)
 
 
 @triton.jit

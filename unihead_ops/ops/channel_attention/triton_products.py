@@ -112,7 +112,9 @@ def apply_level_matrices(
     PRECISION: tl.constexpr,
 ):
     """out[n, i] = Σⱼ matrix[i, j] · x[n, j], times `row_scales[i]` unless that is None."""
-    place, matrix, channels, _ = locate_tile(sizes, image_tiles, HEADS, ROWS, TOKENS, COLUMNS)
+    place, matrix, channels, _ = locate_tile(
+        tl.program_id(0), sizes, image_tiles, HEADS, ROWS, TOKENS, COLUMNS
+    )
     weights = (matrices + matrix * ROWS * DEPTH, DEPTH, 1)
     result = multiply(x, place, None, 1.0, weights, channels, ROWS, DEPTH, STEP, PRECISION)
     if row_scales is not None:
@@ -122,6 +124,7 @@ def apply_level_matrices(
 
 @triton.jit
 def locate_tile(
+    program,
     sizes,
     image_tiles,
     HEADS: tl.constexpr,
@@ -129,8 +132,8 @@ def locate_tile(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """This program's `place`, the 64-bit index of its matrix, its channels, its level's size."""
-    program, block = split_index(tl.program_id(0), SIZE, COLUMNS)
+    """A program's `place`, the 64-bit index of its matrix, its channels, its level's size."""
+    program, block = split_index(program, SIZE, COLUMNS)
     tile, head = program // HEADS, program % HEADS
     image = tile // reveal(image_tiles)
     level, start, height, width, first = level_of_tile(sizes, tile % reveal(image_tiles), TOKENS)

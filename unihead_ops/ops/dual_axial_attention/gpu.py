@@ -124,7 +124,7 @@ def _shared_arguments(problem: Problem) -> dict[str, Any]:
         "CHANNEL_BLOCK": channel_block,
         "PRECISION": dot_precision(problem.v.dtype),
         "num_warps": head_block,
-        "num_stages": 3 if channel_block <= 64 else 1,
+        "num_stages": 3 if channel_block * problem.v.element_size() <= 32 else 2,
     }
 
 
@@ -133,6 +133,8 @@ def _launch_over_groups(
 ) -> None:
     # A warp holds one head's tiles in registers, so wider heads or numbers get fewer positions.
     widening = shared["CHANNEL_BLOCK"] * problem.v.element_size() // 32
+    if shared["HEAD_SIZE"] % 8:  # Then every element needs its own pointer.
+        widening *= 4
     own, step = (max(size // widening, 16) for size in tile)
     stripe = problem.stripe
     image_blocks = sum(

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from unihead_ops._runtime import runs_fused
-from unihead_ops.ops._attention import launch_code, register_backward
-from unihead_ops.ops._autograd import fake_gradients, finish_gradients, new_gradients
+from unihead_ops.ops._attention import check_sizes, launch_code, register_backward
+from unihead_ops.ops._autograd import fake_gradients, finish_gradients
 from unihead_ops.ops._checks import check_floats, check_shape
+from unihead_ops.ops._kernels import new_buffer
 from unihead_ops.ops._levels import MAX_LEVELS, level_shapes, level_tokens
 from unihead_ops.ops._tensors import autocast, cast, dense, dense_rows, wide_type
 from unihead_ops.ops.dual_axial_attention import reference
@@ -77,6 +78,7 @@ def dual_axial_attention_levels(
     """
     qkv = autocast(qkv)
     check_floats(qkv=qkv)
+    check_sizes(sizes)
     check_shape("qkv", qkv, ("batch", sum(level_tokens(sizes)), 5, "heads", "head size"))
     check_options(qkv, scale, stripe, cab_weight, cab_bias)
     if not _has_kernels(qkv) or len(sizes) > 2 * MAX_LEVELS:
@@ -108,10 +110,8 @@ def _problem(
     return Problem(q, k, v, taps, sizes, scale, min(stripe, 2**30))
 
 
-def _new_outputs(q: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    batch, tokens, _, heads, head_size = q.shape
-    out = q.new_empty(batch, tokens, 2, heads, head_size, dtype=dtype)
-    return out, q.new_empty(batch, tokens, 2, heads, dtype=wide_type(q))
+def _output_shape(q: Tensor) -> tuple[int, ...]:
+    return *q.shape[:2], 2, *q.shape[3:]
 
 
 @torch.library.custom_op("unihead_ops::dual_axial_attention", mutates_args=())
@@ -127,7 +127,8 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """The result, and its scores' log-sum-exp. Without `k` and `v`, `q` is the whole projection."""
     backend, device, dtype = launch_code("dual_axial_attention", q)
-    out, logsumexp = _new_outputs(q, dtype)
+    out = new_buffer(q, _output_shape(q), dtype)
+    logsumexp = q.new_empty(out.shape[:-1], dtype=wide_type(q))
     if out.numel() > 0:
         problem = _problem(dtype, q, k, v, cab_weight, sizes, scale, stripe)
         bias = cab_bias if backend.is_gpu else cast(cab_bias, dtype)
@@ -155,7 +156,10 @@ def _backward(
     if grad_out.numel() == 0:
         return [gradient.zero_() for gradient in fake_gradients(inputs, needs)]
     backend, device, dtype = launch_code("dual_axial_attention", q)
-    gradients = new_gradients(inputs[:3], needs[:3], dtype)
+    gradients = [
+        new_buffer(x, x.shape, dtype) if need and x is not None else None
+        for x, need in zip(inputs[:3], needs, strict=False)
+    ]
     packed = gradients[0] if k is None else None
     cab_shares = device.backward(
         backend,
@@ -175,7 +179,8 @@ def _backward(
 
 @_forward.register_fake
 def _fake_forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _new_outputs(q, q.dtype)
+    shape = _output_shape(q)
+    return q.new_empty(shape), q.new_empty(shape[:-1], dtype=wide_type(q))
 
 
 register_backward(_forward, _backward, tensors=5)

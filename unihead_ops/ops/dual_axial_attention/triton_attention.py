@@ -117,6 +117,7 @@ def dual_axial_backward_queries(
     own_grad = tl.sum(grads.to(tl.float32) * own_values.to(tl.float32), axis=2)
 
     pull_sums = tl.zeros((HEAD_BLOCK, OWN, STEP), tl.float32)
+    weight_sums = tl.zeros((HEAD_BLOCK, OWN, STEP), tl.float32)
     pulled_keys = tl.zeros((HEAD_BLOCK, OWN, CHANNEL_BLOCK), tl.float32)
     mean_key = tl.zeros((HEAD_BLOCK, OWN, CHANNEL_BLOCK), tl.float32)
     for first in range(0, length, STEP):
@@ -125,11 +126,14 @@ def dual_axial_backward_queries(
         weights = tl.exp2(scores - normalizer[:, :, None])
         pulls = weights * (dot(grads, transposed(values), None, PRECISION) - own_grad[:, :, None])
         pull_sums += pulls
+        weight_sums += weights
         if grad_q is not None:
             pulled_keys = dot(narrow(pulls, keys.dtype), keys, pulled_keys, PRECISION)
             mean_key = dot(narrow(weights, keys.dtype), keys, mean_key, PRECISION)
 
     pull = tl.sum(pull_sums, axis=2)
+    if queries.dtype == tl.float32:  # Only it can see that a large log-sum-exp was rounded.
+        pull /= tl.sum(weight_sums, axis=2)
     tl.store(delta + offsets, own_grad + pull, mask)
     if grad_q is not None:
         result = (pulled_keys - pull[:, :, None] * mean_key) * _gradient_scale(scale, length)
