@@ -5,11 +5,14 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.ops.compare import FEATURE_TYPES, assert_accurate, convert, is_float, run
+from tests.ops.compare import FEATURE_TYPES, assert_accurate, assert_same, convert, is_float, run
 from tests.ops.recorder import record_operators
 from unihead_ops import use_backend
+from unihead_ops._runtime.backend import INSTRUCTION_SETS
 from unihead_ops.ops._levels import level_tokens, to_levels
 from unihead_ops.ops.depthwise import depthwise
 from unihead_ops.ops.feed_forward import feed_forward
@@ -148,6 +151,22 @@ def test_depthwise_statistics_are_batch_norm_level_by_level(device_backend, opti
     torch.testing.assert_close(running, expected)
 
 
+@given(
+    shapes=st.lists(st.tuples(st.integers(1, 20), st.integers(1, 20)), min_size=1, max_size=4),
+    batch=st.integers(1, 3),
+    channels=st.integers(1, 40),
+    size=st.sampled_from([1, 3]),
+    flags=st.fixed_dictionaries(dict.fromkeys(("normed", "gelu", "train"), st.booleans())),
+)
+@pytest.mark.parametrize("backend", INSTRUCTION_SETS, indirect=True)
+def test_depthwise_on_random_shapes(backend, shapes, batch, channels, size, flags):
+    torch.manual_seed(0)
+    sizes = [side for shape in shapes for side in shape]
+    function, arguments = depthwise_case(channels, size, batch=batch, sizes=sizes, **flags)
+    actual = run(joined(function), convert(arguments))
+    assert_same(actual, run(eager(joined(function)), convert(arguments, dtype=torch.float64)), 1e-4)
+
+
 def test_variance_survives_a_large_mean(device_backend):
     ones = torch.ones(4, device=device_backend.device)
     x = (1000 + 0.01 * tokens(4, sizes=[6, 7])).to(ones)
@@ -236,3 +255,20 @@ def test_any_one_gradient_alone(case):
     for name in arguments:
         alone = run(joined(function), arguments | convert({name: arguments[name]}))
         assert torch.equal(alone[name], every[name]), name
+
+
+def test_large_buffers_are_ordinary_tensors():
+    """They are the ones that ask for huge pages."""
+    x = torch.randn(8192, 256)
+    _, normal = add_layer_norm(x, None, eps=1e-5)
+    torch.testing.assert_close(normal, F.layer_norm(x, (256,)))
+
+
+@pytest.mark.parametrize("case", [norm_case, feed_forward_case, depthwise_case, linear_case])
+def test_double_backward_is_refused(case):
+    function, arguments = case(channels=4)
+    arguments = convert(arguments)
+    loss = joined(function)(**arguments).square().sum()
+    (gradient,) = torch.autograd.grad(loss, arguments["input"], create_graph=True)
+    with pytest.raises(NotImplementedError, match="Double backward"):
+        gradient.sum().backward()
