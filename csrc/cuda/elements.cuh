@@ -1,7 +1,7 @@
 // Reading and writing floats of any type. Arithmetic is always in float32.
 //
-// Features move in chunks, whose type is a template parameter. Coordinates are a small part of the
-// work, so their type is a run-time value, which keeps the number of compiled kernels down.
+// Features move in chunks of channels. Coordinates, which include masks and attention weights, are
+// either all float32 or all of the features' type.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -37,7 +37,7 @@ struct WideChunk {
 
   uint4 bits;
 
-  __device__ __forceinline__ static WideChunk load(const T* from, bool present) {
+  __device__ __forceinline__ static WideChunk load(const T* from, uint32_t present) {
     return {load_or_zero(from, present)};
   }
 
@@ -70,7 +70,7 @@ struct NarrowChunk {
 
   T value;
 
-  __device__ __forceinline__ static NarrowChunk load(const T* from, bool present) {
+  __device__ __forceinline__ static NarrowChunk load(const T* from, uint32_t present) {
     return {present ? *from : T{}};
   }
   __device__ __forceinline__ float operator[](int) const { return to_float(value); }
@@ -89,40 +89,50 @@ __device__ __forceinline__ float dot(const Chunk& a, const Chunk& b) {
 
 UNIHEAD_INLINE int element_bytes(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
 
-// A coordinate is loaded and converted in two steps, so that other work can hide the load.
-template <int Rank>
-__device__ __forceinline__ uint32_t load_bits(const Tensor<Rank>& tensor, int64_t offset,
-                                              bool present = true) {
-  const bool is_single = tensor.dtype == DType::float32;
-  const char* from = static_cast<const char*>(tensor.data) + offset * element_bytes(tensor.dtype);
-  uint32_t bits = 0;
-  if (present && is_single) bits = *reinterpret_cast<const uint32_t*>(from);
-  if (present && !is_single) bits = *reinterpret_cast<const uint16_t*>(from);
-  return bits;
-}
+// Two adjacent, aligned coordinates, which move as one.
+template <class T>
+struct alignas(2 * sizeof(T)) Pair {
+  std::conditional_t<std::is_same_v<T, float>, float2, uint32_t> bits;
 
-__device__ __forceinline__ float bits_to_float(uint32_t bits, DType dtype) {
-  const float half = unpack<Half>(bits).x;
-  const float other = __uint_as_float(dtype == DType::bfloat16 ? bits << 16 : bits);
-  return dtype == DType::float16 ? half : other;
-}
-
-template <int Rank>
-__device__ __forceinline__ float load_float(const Tensor<Rank>& tensor, int64_t offset) {
-  return bits_to_float(load_bits(tensor, offset), tensor.dtype);
-}
-
-template <int Rank>
-__device__ __forceinline__ void store_float(const Tensor<Rank>& tensor, int64_t offset,
-                                            float value) {
-  if (tensor.dtype == DType::float32) {
-    static_cast<float*>(tensor.data)[offset] = value;
-  } else {
-    const uint32_t bits =
-        tensor.dtype == DType::float16 ? pack<Half>(value, 0) : pack<BFloat16>(value, 0);
-    static_cast<uint16_t*>(tensor.data)[offset] = static_cast<uint16_t>(bits);
+  __device__ __forceinline__ static Pair of(float first, float second) {
+    if constexpr (std::is_same_v<T, float>) {
+      return {{first, second}};
+    } else {
+      return {pack<T>(first, second)};
+    }
   }
-}
+
+  __device__ __forceinline__ float2 floats() const {
+    if constexpr (std::is_same_v<T, float>) {
+      return bits;
+    } else {
+      return unpack<T>(bits);
+    }
+  }
+};
+
+// Items along one axis of a tensor. With a 32-bit stride, an address takes one instruction.
+template <class T>
+struct Axis {
+  T* first;
+  int stride_bytes;
+
+  // From the element at `index...` of a tensor of `Element`.
+  template <class Element = T, int Rank, class... Index>
+  __device__ __forceinline__ static Axis of(const Tensor<Rank>& tensor, int axis, Index... index) {
+    return {reinterpret_cast<T*>(tensor.template at<Element>(index...)),
+            static_cast<int>(tensor.stride[axis] * sizeof(Element))};
+  }
+
+  // The parallel axis that starts `items` further along a dense row.
+  __device__ __forceinline__ Axis beside(int items) const { return {first + items, stride_bytes}; }
+
+  __device__ __forceinline__ Axis from(int index) const { return {at(index), stride_bytes}; }
+
+  __device__ __forceinline__ T* at(int index) const {
+    return stride_from(first, index, stride_bytes);
+  }
+};
 
 // Whether the last axis of a tensor can move in wide chunks. A null tensor is no obstacle.
 template <int Rank>
@@ -153,6 +163,13 @@ void with_chunk(DType dtype, bool wide, Body&& body) {
     if (wide) return body.template operator()<WideChunk<T>>();
     body.template operator()<NarrowChunk<T>>();
   });
+}
+
+// Calls `body.operator()<Coordinate>()` with the type of the coordinates that go with T.
+template <class T, class Body>
+void with_coordinate(DType dtype, Body&& body) {
+  if (dtype == DType::float32) return body.template operator()<float>();
+  body.template operator()<T>();
 }
 
 }  // namespace unihead::gpu

@@ -46,16 +46,6 @@ struct alignas(8) Cell {
     return has(0) ? token(0) : has(1) ? token(1) : has(2) ? token(2) : token(3);
   }
 
-  __device__ __forceinline__ bool operator==(const Cell& other) const {
-    return first == other.first && shape == other.shape;
-  }
-
-  // Whether this cell's left corners are the right corners of `other`.
-  __device__ __forceinline__ bool follows(const Cell& other) const {
-    return first == other.first + 1 && width() == other.width() && has(0) == other.has(1) &&
-           has(2) == other.has(3);
-  }
-
   __device__ __forceinline__ Cell from(int owner, const Team& team) const {
     return {team.from(owner, first), team.from(owner, shape)};
   }
@@ -76,33 +66,18 @@ struct alignas(16) Shares {
   }
 };
 
-// One channel of every token of an image. With a 32-bit stride, an address takes one instruction.
-template <class T>
-struct Rows {
-  T* first;
-  int stride_bytes;
-
-  __device__ __forceinline__ Rows(T* first, int64_t stride)
-      : first(first), stride_bytes(static_cast<int>(stride * sizeof(T))) {}
-
-  __device__ __forceinline__ T* operator[](int token) const {
-    using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
-    return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + int64_t{token} * stride_bytes);
-  }
-};
-
 // One chunk of channels at each corner of a cell. Corners off the map are zero.
 template <class Chunk>
 struct Corners {
   Chunk at[kCorners];
 
-  __device__ __forceinline__ static Corners gather(const Rows<const typename Chunk::Element>& rows,
+  __device__ __forceinline__ static Corners gather(const Axis<const typename Chunk::Element>& rows,
                                                    const Cell& cell, bool wanted) {
-    const Cell visible = {cell.first, wanted ? cell.shape : 0};
+    const uint32_t visible = wanted ? cell.shape : 0;
     Corners corners;
 #pragma unroll
     for (int corner = 0; corner < kCorners; ++corner) {
-      corners.at[corner] = Chunk::load(rows[cell.token(corner)], visible.has(corner));
+      corners.at[corner] = Chunk::load(rows.at(cell.token(corner)), visible & (1 << corner));
     }
     return corners;
   }

@@ -50,12 +50,20 @@ __device__ __forceinline__ uint32_t pack(float first, float second) {
   }
 }
 
+// `base` plus `index · stride` bytes. Left to itself, the compiler often takes four instructions.
+template <class T>
+__device__ __forceinline__ T* stride_from(T* base, int index, int stride) {
+  int64_t bytes;
+  asm("mul.wide.s32 %0, %1, %2;" : "=l"(bytes) : "r"(index), "r"(stride));
+  return reinterpret_cast<T*>(const_cast<char*>(reinterpret_cast<const char*>(base)) + bytes);
+}
+
 // 16 bytes of global memory, or zeros. A predicate, unlike a branch, lets loads overlap.
-__device__ __forceinline__ uint4 load_or_zero(const void* from, bool present) {
+__device__ __forceinline__ uint4 load_or_zero(const void* from, uint32_t present) {
   uint4 bits = {0, 0, 0, 0};
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
                : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-               : "l"(from), "r"(int{present})
+               : "l"(from), "r"(present)
                : "memory");
   return bits;
 }

@@ -1,7 +1,7 @@
 // The gradient of a sampled map: each sample adds a row of channels to its four corners.
 //
 // Atomic additions are the limit of a backward pass. So samples are sorted by cell (sort.cuh), and
-// a lane sums a cell's samples in registers before it sends one addition for each corner.
+// a lane sums in registers all that neighbouring samples add to a pixel before it sends the total.
 #pragma once
 
 #include "cuda/gather.cuh"
@@ -18,8 +18,8 @@ struct Sums {
   Tensor<3> totals;  // (batch, tokens, channels padded to 16), float32 or int64, or null.
   Tensor<1> range;   // With int64: the bound, then zero, which a non-finite term replaces with NaN.
 
-  // The place of a channel in its row. A lane with 8 channels sends two 16-byte additions, and this
-  // order makes each of them fill a 32-byte sector together with the next lane's.
+  // The position of a channel in its row. A lane with 8 channels sends two 16-byte additions, and
+  // this order makes each of them fill a 32-byte sector together with the next lane's.
   UNIHEAD_INLINE static int slot(int channel) {
     return (channel & ~12) | (channel & 4) << 1 | (channel & 8) >> 1;
   }
@@ -37,9 +37,8 @@ struct Sums {
   }
 
   template <class Total>
-  __device__ __forceinline__ Rows<Total> rows(int64_t image, int channel) const {
-    return {static_cast<Total*>(totals.data) + totals.offset(image) + slot(channel),
-            totals.stride[1]};
+  __device__ __forceinline__ Axis<Total> rows(int64_t image, int channel) const {
+    return Axis<Total>::of(totals, 1, image).beside(slot(channel));
   }
 
   static Sums read(const Arguments& arguments) { return {arguments["sums"], arguments["range"]}; }
@@ -61,69 +60,107 @@ __device__ __forceinline__ void send(Total* to, const Total (&values)[N]) {
   }
 }
 
-// One lane's running totals for the corners of its current cell.
+// A sample's corners, with left and right exchanged in every other cell. Sorted cells come from
+// left to right, so a pixel keeps its place from one cell to the next, and its total need not move.
+struct Places {
+  int token[kCorners];  // Or kOffMap.
+  Shares shares;
+
+  // Takes values from the order of corners to that of places, and back.
+  template <class T>
+  __device__ __forceinline__ static void exchange(const Cell& cell, T (&values)[kCorners]) {
+#pragma unroll
+    for (int left = 0; left < kCorners; left += 2) {
+      const T first = values[left], second = values[left + 1];
+      values[left] = cell.first & 1 ? second : first;
+      values[left + 1] = cell.first & 1 ? first : second;
+    }
+  }
+
+  __device__ __forceinline__ static Places of(const Cell& cell, const Shares& shares) {
+    Places places = {{}, shares};
+#pragma unroll
+    for (int corner = 0; corner < kCorners; ++corner) {
+      places.token[corner] = cell.has(corner) ? cell.token(corner) : kOffMap;
+    }
+    exchange(cell, places.token);
+    exchange(cell, places.shares.of);
+    return places;
+  }
+
+  __device__ __forceinline__ Places from(int owner, const Team& team) const {
+    return {{team.from(owner, token[0]), team.from(owner, token[1]), team.from(owner, token[2]),
+             team.from(owner, token[3])},
+            shares.from(owner, team)};
+  }
+};
+
+// One lane's running totals for the pixel in each place.
 template <class Chunk, class Total>
-class CellTotals {
+class RunningTotals {
  public:
-  __device__ __forceinline__ CellTotals(const Sums& sums, int64_t image, int channel, bool wanted)
+  __device__ __forceinline__ RunningTotals(const Sums& sums, int64_t image, int channel,
+                                           bool wanted)
       : sums_(sums), rows_(sums.rows<Total>(image, channel)), wanted_(wanted) {
     if constexpr (std::is_same_v<Total, Fixed>) scale_ = sums.fixed_scale();
   }
 
-  __device__ __forceinline__ const Cell& cell() const { return cell_; }
-
-  // Sorted cells come from left to right, so the right corners can usually stay as the left ones.
-  __device__ __forceinline__ void move_to(const Cell& next) {
-    const bool slides = next.follows(cell_);
+  // `on_arrival(place)` is called for each place that gets a new pixel.
+  template <class Callback>
+  __device__ __forceinline__ void add(const Places& places, const Chunk& gradient,
+                                      Callback on_arrival) {
+    bool arrives[kCorners];
 #pragma unroll
-    for (int corner = 0; corner < kCorners; ++corner) {
-      const bool stays = slides && corner % 2 == 1;
-      if (wanted_ && cell_.has(corner) && !stays) send(rows_[cell_.token(corner)], totals_[corner]);
+    for (int place = 0; place < kCorners; ++place) {
+      arrives[place] = places.token[place] != tokens_[place];
     }
+    if (arrives[0] | arrives[1] | arrives[2] | arrives[3]) {
 #pragma unroll
-    for (int left = 0; left < kCorners; left += 2) {
-#pragma unroll
-      for (int i = 0; i < Chunk::kSize; ++i) {
-        totals_[left][i] = slides ? totals_[left + 1][i] : 0;
-        totals_[left + 1][i] = 0;
+      for (int place = 0; place < kCorners; ++place) {
+        if (arrives[place]) on_arrival(place);
+        flush(place, arrives[place]);
+        tokens_[place] = places.token[place];
       }
     }
-    cell_ = next;
-  }
-
-  __device__ __forceinline__ void add(const Chunk& gradient, const Shares& shares) {
-    if (cell_.is_empty()) return;
 #pragma unroll
-    for (int corner = 0; corner < kCorners; ++corner) {
+    for (int place = 0; place < kCorners; ++place) {
 #pragma unroll
       for (int i = 0; i < Chunk::kSize; ++i) {
-        totals_[corner][i] += to_total(shares.of[corner] * gradient[i]);
+        totals_[place][i] += to_total(places.shares.of[place] * gradient[i], place);
       }
     }
   }
 
   __device__ __forceinline__ void finish() {
-    move_to({});
+#pragma unroll
+    for (int place = 0; place < kCorners; ++place) flush(place, true);
     if (saw_non_finite_ && wanted_) sums_.fault() = NAN;
   }
 
  private:
-  __device__ __forceinline__ Total to_total(float term) {
+  __device__ __forceinline__ void flush(int place, bool is_due) {
+    if (is_due & wanted_ & (tokens_[place] != kOffMap))
+      send(rows_.at(tokens_[place]), totals_[place]);
+#pragma unroll
+    for (Total& total : totals_[place]) total = is_due ? 0 : total;
+  }
+
+  __device__ __forceinline__ Total to_total(float term, int place) {
     if constexpr (std::is_same_v<Total, Fixed>) {
       const bool is_finite = fabsf(term) < INFINITY;
-      saw_non_finite_ |= !is_finite;
-      return __float2ll_rn(is_finite ? term * scale_ : 0);
+      saw_non_finite_ |= !is_finite && tokens_[place] != kOffMap;
+      return __float2ll_rn(is_finite && tokens_[place] != kOffMap ? term * scale_ : 0);
     } else {
       return term;
     }
   }
 
   const Sums& sums_;
-  const Rows<Total> rows_;
+  const Axis<Total> rows_;
   const bool wanted_;
   float scale_ = 1;
   bool saw_non_finite_ = false;
-  Cell cell_ = {};
+  int tokens_[kCorners] = {kOffMap, kOffMap, kOffMap, kOffMap};
   Total totals_[kCorners][Chunk::kSize] = {};
 };
 

@@ -45,14 +45,14 @@ struct Backward : BackwardParams {
 };
 
 template <class Chunk>
-__device__ __forceinline__ void send_sample(const Rows<float>& rows, const Cell& cell,
+__device__ __forceinline__ void send_sample(const Axis<float>& rows, const Cell& cell,
                                             const Shares& shares, const Chunk& gradient) {
 #pragma unroll
   for (int corner = 0; corner < kCorners; ++corner) {
     float terms[Chunk::kSize];
 #pragma unroll
     for (int i = 0; i < Chunk::kSize; ++i) terms[i] = shares.of[corner] * gradient[i];
-    if (cell.has(corner)) send(rows[cell.token(corner)], terms);
+    if (cell.has(corner)) send(rows.at(cell.token(corner)), terms);
   }
 }
 
@@ -72,7 +72,7 @@ __device__ __forceinline__ void visit_round(const Backward& backward, const Quer
     const bool wanted = query.exists && channel < head_size;
     const Chunk gradient = Chunk::load(grad_output + channel, wanted);
     if (attn.grad_locations || attn.grad_weights) {
-      const Rows<const T> values = query.values<T>(channel);
+      const Axis<const T> values = query.rows_of<T>(attn.value, channel);
 #pragma unroll 1
       for (int first = 0; first < count; first += kMinTeam) {
         float parts[kMinTeam][kCorners];
@@ -96,63 +96,65 @@ __device__ __forceinline__ void visit_round(const Backward& backward, const Quer
   }
 }
 
-// Turns the weights' gradients, which this same thread wrote, into the logits'.
-__device__ __forceinline__ void through_softmax(const DeformAttnParams& attn, const Query& query,
-                                                const Team& team, float own_expectation) {
-  const float expectation = team.sum(own_expectation);
-#pragma unroll 1
-  for (int sample = team.lane; sample < query.samples() && query.exists; sample += team.size) {
-    float& gradient = *attn.grad_weights.at<float>(query.image, query.index, query.head, sample);
-    gradient = query.weight(sample) * (gradient - expectation);
-  }
-}
-
-template <class Chunk>
+template <class Chunk, class Coordinate, bool kFused>
 __global__ void __launch_bounds__(kMaxQueryThreads, 1)
     attn_backward_kernel(const __grid_constant__ Backward backward) {
   const DeformAttnParams& attn = backward.attn;
   const Team team(backward.grid.team_size);
-  const Query query(attn, backward.grid, team);
+  const LevelTable& table = LevelTable::load(attn);
+  const Query query(attn, backward.grid, table, team);
+  const Samples<Coordinate, kFused> samples(attn, table, query, team);
+  using GradWeight = std::conditional_t<kFused, float, Coordinate>;
+  const auto grad_locations = query.pairs_of<Coordinate>(attn.grad_locations);
+  const auto grad_weights = query.entries_of<GradWeight>(attn.grad_weights);
+  const int64_t plane = backward.plane(query);
 
   float expectation = 0;  // Of the weights' gradients, under the weights.
-  for (int round = 0; round < query.samples(); round += team.size) {
+  for (int round = 0; round < samples.count; round += team.size) {
     const int sample = round + team.lane;
-    const AttnSample own = query.locate(sample);
-    const bool exists = query.exists && sample < query.samples();
+    const AttnSample own = samples.locate(sample);
+    const bool exists = query.exists && sample < samples.count;
     const bool is_sorted = exists && backward.workspace;
-    const auto ticket = backward.sort.count(
-        backward.plane(query), is_sorted && !own.cell.is_empty() ? own.cell.anchor() : kNoBin);
+    const auto ticket =
+        backward.sort.count(plane, is_sorted && !own.cell.is_empty() ? own.cell.anchor() : kNoBin);
 
     float dots[kCorners] = {};
-    visit_round<Chunk>(backward, query, team, own, min(team.size, query.samples() - round), dots);
+    visit_round<Chunk>(backward, query, team, own, min(team.size, samples.count - round), dots);
 
-    if (is_sorted) {
-      backward.sort.keep(backward.plane(query), query.index * query.samples() + sample, ticket);
-    }
+    if (is_sorted) backward.sort.keep(plane, query.index * samples.count + sample, ticket);
     if (exists && attn.grad_locations) {
-      const int64_t x = attn.grad_locations.offset(query.image, query.index, query.head, sample);
-      store_float(attn.grad_locations, x, own.weight * own.scale_x * own.position.slope_x(dots));
-      store_float(attn.grad_locations, x + attn.grad_locations.stride[4],
-                  own.weight * own.scale_y * own.position.slope_y(dots));
+      *grad_locations.at(sample) =
+          Pair<Coordinate>::of(own.weight * own.scale_x * own.position.slope_x(dots),
+                               own.weight * own.scale_y * own.position.slope_y(dots));
     }
     if (exists && attn.grad_weights) {
       const float gradient = own.position.blend(dots);
-      store_float(attn.grad_weights,
-                  attn.grad_weights.offset(query.image, query.index, query.head, sample), gradient);
+      store_as(grad_weights.at(sample), gradient);
       expectation += own.weight * gradient;
     }
   }
-  if (attn.reference && attn.grad_weights) through_softmax(attn, query, team, expectation);
+
+  if (!kFused || !attn.grad_weights) return;
+  // Through the softmax. Each thread corrects the entries that it wrote itself.
+  expectation = team.sum(expectation);
+#pragma unroll 1
+  for (int sample = team.lane; sample < samples.count && query.exists; sample += team.size) {
+    GradWeight* gradient = grad_weights.at(sample);
+    store_as(gradient, samples.weight(sample) * (to_float(*gradient) - expectation));
+  }
 }
 
+template <class Coordinate, bool kFused>
 __global__ void __launch_bounds__(kMaxQueryThreads)
     attn_place_kernel(const __grid_constant__ Backward backward) {
   const Team team(backward.grid.team_size);
-  const Query query(backward.attn, backward.grid, team);
-  for (int sample = team.lane; sample < query.samples() && query.exists; sample += team.size) {
-    const AttnSample own = query.locate(sample);
+  const LevelTable& table = LevelTable::load(backward.attn);
+  const Query query(backward.attn, backward.grid, table, team);
+  const Samples<Coordinate, kFused> samples(backward.attn, table, query, team);
+  for (int sample = team.lane; sample < samples.count && query.exists; sample += team.size) {
+    const AttnSample own = samples.locate(sample);
     const uint32_t source = static_cast<uint32_t>(query.index) * kMaxLevels + own.level;
-    backward.sort.place(backward.plane(query), query.index * query.samples() + sample,
+    backward.sort.place(backward.plane(query), query.index * samples.count + sample,
                         {own.x, own.y, own.weight, source});
   }
 }
@@ -183,9 +185,8 @@ __global__ void __launch_bounds__(kScatterThreads, 4)
   for (int pass = 0; pass < head_size; pass += team.size * Chunk::kSize) {
     const int channel = pass + team.lane * Chunk::kSize;
     const bool wanted = channel < head_size;
-    const Rows<const T> grad_output(attn.grad_output.at<T>(image, 0, head) + channel,
-                                    attn.grad_output.stride[1]);
-    CellTotals<Chunk, Total> totals(backward.sums, image, head * head_size + channel, wanted);
+    const auto grad_output = Axis<const T>::of(attn.grad_output, 1, image, 0, head).beside(channel);
+    RunningTotals<Chunk, Total> totals(backward.sums, image, head * head_size + channel, wanted);
     Record next = record_of(0);
 #pragma unroll 1
     for (int round = 0; round < kRun; round += team.size) {
@@ -193,21 +194,19 @@ __global__ void __launch_bounds__(kScatterThreads, 4)
       next = record_of(round + team.size);
       const LevelTable::Entry level = table.levels[own.source % kMaxLevels];
       const Bilinear<float> position(own.y, own.x, level.height, level.width);
-      const Cell own_cell = Cell::of(position, level.start, level.width);
-      const Shares own_shares = Shares::scaled(position, own.weight);
+      const Places own_places = Places::of(Cell::of(position, level.start, level.width),
+                                           Shares::scaled(position, own.weight));
 #pragma unroll 1
       for (int first = 0; first < team.size; first += kMinTeam) {
         Chunk gradients[kMinTeam];
 #pragma unroll
         for (int i = 0; i < kMinTeam; ++i) {
           const int query = team.from(first + i, own.source / kMaxLevels);
-          gradients[i] = Chunk::load(grad_output[query], wanted);
+          gradients[i] = Chunk::load(grad_output.at(query), wanted);
         }
 #pragma unroll
         for (int i = 0; i < kMinTeam; ++i) {
-          const Cell cell = own_cell.from(first + i, team);
-          if (cell != totals.cell()) totals.move_to(cell);
-          totals.add(gradients[i], own_shares.from(first + i, team));
+          totals.add(own_places.from(first + i, team), gradients[i], [](int) {});
         }
       }
     }
@@ -215,12 +214,22 @@ __global__ void __launch_bounds__(kScatterThreads, 4)
   }
 }
 
-void sort_and_scatter(Backward backward, bool wide, const Context& context) {
+template <class Chunk, class Coordinate, bool kFused>
+void differentiate_and_sort(Backward backward, const Context& context) {
   const DeformAttnParams& attn = backward.attn;
+  if (backward.workspace) backward.sort.clear(context);
+  backward.grid = QueryGrid::of(attn, backward.threads, team_size<Chunk>(attn.value.size[3]));
+  launch(attn_backward_kernel<Chunk, Coordinate, kFused>, backward.grid.grid(attn), backward,
+         context);
+  if (!backward.workspace) return;
+
   backward.sort.scan(context);
   backward.grid = QueryGrid::of(attn, backward.threads, kMinTeam);
-  launch(attn_place_kernel, backward.grid.grid(attn), backward, context);
+  launch(attn_place_kernel<Coordinate, kFused>, backward.grid.grid(attn), backward, context);
+}
 
+void scatter(Backward backward, bool wide, const Context& context) {
+  const DeformAttnParams& attn = backward.attn;
   with_chunk_and_total(attn.value.dtype, wide, backward.sums, [&]<class Chunk, class Total>() {
     backward.scatter_team_size = team_size<Chunk>(attn.value.size[3]);
     backward.blocks_per_plane =
@@ -241,13 +250,13 @@ void backward(const BackwardParams& params, const Context& context) {
     require(queries <= 1 << 28, "an image may have at most 2^28 queries");
     backward.sort = SampleSort<Record>::in(params.workspace, batch * heads, attn.value.size[1],
                                            queries * samples);
-    backward.sort.clear(context);
   }
   with_chunk(attn.value.dtype, wide, [&]<class Chunk>() {
-    backward.grid = QueryGrid::of(attn, params.threads, team_size<Chunk>(attn.value.size[3]));
-    launch(attn_backward_kernel<Chunk>, backward.grid.grid(attn), backward, context);
+    with_samples<typename Chunk::Element>(attn, [&]<class Coordinate, bool kFused>() {
+      differentiate_and_sort<Chunk, Coordinate, kFused>(backward, context);
+    });
   });
-  if (params.workspace) sort_and_scatter(backward, wide, context);
+  if (params.workspace) scatter(backward, wide, context);
 }
 
 const Kernel kBackward("deform_attn_backward", backward);

@@ -22,24 +22,26 @@ struct Forward {
 
 // `kInFlight` samples are requested at once. A full card hides latency with more warps instead,
 // and needs the registers for those.
-template <class Chunk, int kInFlight>
+template <class Chunk, class Coordinate, bool kFused, int kInFlight>
 __global__ void __launch_bounds__(kMaxQueryThreads, kInFlight == 1 ? 2 : 1)
     attn_forward_kernel(const __grid_constant__ Forward forward) {
   using T = typename Chunk::Element;
   const DeformAttnParams& attn = forward.attn;
   const Team team(forward.grid.team_size);
-  const Query query(attn, forward.grid, team);
+  const LevelTable& table = LevelTable::load(attn);
+  const Query query(attn, forward.grid, table, team);
+  const Samples<Coordinate, kFused> samples(attn, table, query, team);
   const int head_size = static_cast<int>(attn.value.size[3]);
 
   for (int pass = 0; pass < head_size; pass += team.size * Chunk::kSize) {
     const int channel = pass + team.lane * Chunk::kSize;
     const bool wanted = query.exists && channel < head_size;
-    const Rows<const T> values = query.values<T>(channel);
+    const Axis<const T> values = query.rows_of<T>(attn.value, channel);
     float sums[Chunk::kSize] = {};
-    for (int round = 0; round < query.samples(); round += team.size) {
-      const AttnSample own = query.locate(round + team.lane);
+    for (int round = 0; round < samples.count; round += team.size) {
+      const AttnSample own = samples.locate(round + team.lane);
       const Shares own_shares = Shares::scaled(own.position, own.weight);
-      const int count = min(team.size, query.samples() - round);
+      const int count = min(team.size, samples.count - round);
 #pragma unroll 1
       for (int first = 0; first < count; first += kInFlight) {
         Corners<Chunk> corners[kInFlight];
@@ -64,11 +66,12 @@ void forward(const ForwardParams& params, const Context& context) {
   with_chunk(attn.value.dtype, wide, [&]<class Chunk>() {
     const QueryGrid grid =
         QueryGrid::of(attn, params.threads, team_size<Chunk>(attn.value.size[3]));
-    auto* kernel = attn_forward_kernel<Chunk, kMinTeam>;
-    if constexpr (Chunk::kSize > 1) {
-      if (!params.deep_prefetch) kernel = attn_forward_kernel<Chunk, 1>;
-    }
-    launch(kernel, grid.grid(attn), Forward{attn, grid}, context);
+    with_samples<typename Chunk::Element>(attn, [&]<class Coordinate, bool kFused>() {
+      constexpr int kShallow = Chunk::kSize == 1 ? kMinTeam : 1;
+      launch(params.deep_prefetch ? attn_forward_kernel<Chunk, Coordinate, kFused, kMinTeam>
+                                  : attn_forward_kernel<Chunk, Coordinate, kFused, kShallow>,
+             grid.grid(attn), Forward{attn, grid}, context);
+    });
   });
 }
 

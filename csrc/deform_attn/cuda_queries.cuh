@@ -21,7 +21,10 @@ struct LevelTable {
     int height, width, start, points;
   };
 
+  static constexpr int kListed = 64;  // More samples than models have.
+
   Entry levels[kMaxLevels];
+  uint8_t listed_levels[kListed];  // Of the first samples.
   bool queries_are_pixels;
 
   __device__ __forceinline__ static const LevelTable& load(const DeformAttnParams& attn) {
@@ -41,8 +44,25 @@ struct LevelTable {
       }
       if (index == 0) table.queries_are_pixels = pixels == attn.weights.size[1];
     }
+    // From the far end of the block, since the first warp is busy.
+    for (int sample = blockDim.x - 1 - threadIdx.x; sample < kListed; sample += blockDim.x) {
+      table.listed_levels[sample] = static_cast<uint8_t>(search(attn.points, sample));
+    }
     __syncthreads();
     return table;
+  }
+
+  __device__ __forceinline__ static int search(const PerLevel& points, int sample) {
+    int level = 0;
+#pragma unroll 1
+    for (; level + 1 < points.count && sample >= points.value[level]; ++level) {
+      sample -= points.value[level];
+    }
+    return level;
+  }
+
+  __device__ __forceinline__ int level_of(const PerLevel& points, int sample) const {
+    return sample < kListed ? listed_levels[sample] : search(points, sample);
   }
 
   // The query at a place in the order of work.
@@ -99,15 +119,13 @@ struct AttnSample {
 };
 
 // One head of one query. A team past the last query repeats it, and writes nothing.
-class Query {
- public:
+struct Query {
   int64_t image;
   int index, head;
   bool exists;
 
   __device__ __forceinline__ Query(const DeformAttnParams& attn, const QueryGrid& grid,
-                                   const Team& team)
-      : attn_(attn), table_(LevelTable::load(attn)) {
+                                   const LevelTable& table, const Team& team) {
     const unsigned tile = blockIdx.x / grid.head_tiles;
     const int queries = static_cast<int>(attn.weights.size[1]);
     const int place = tile % grid.query_tiles * grid.block_queries +
@@ -116,81 +134,114 @@ class Query {
     head = blockIdx.x % grid.head_tiles * grid.block_heads +
            (team.index_in_block() & (grid.block_heads - 1));
     exists = place < queries;
-    index = table_.query_at(min(place, queries - 1));
-    first_location_ = attn.locations.offset(image, index, head);
-    first_weight_ = attn.weights.offset(image, index, head);
-    if (attn.reference) prepare_softmax(team);
+    index = table.query_at(min(place, queries - 1));
   }
 
-  __device__ __forceinline__ int samples() const { return static_cast<int>(attn_.weights.size[3]); }
-
-  __device__ __forceinline__ float weight(int sample) const {
-    return attn_.reference ? expf(raw_weight(sample) - largest_) * normaliser_ : raw_weight(sample);
+  // This query's entries of a (batch, queries, heads, samples) tensor, and its pairs of one
+  // (batch, queries, heads, samples, 2).
+  template <class T>
+  __device__ __forceinline__ Axis<T> entries_of(const Tensor<4>& tensor) const {
+    return Axis<T>::of(tensor, 3, image, index, head);
   }
-
-  __device__ __forceinline__ AttnSample locate(int sample) const {
-    if (sample >= samples()) return {};
-    const int64_t entry = first_location_ + sample * attn_.locations.stride[3];
-    const uint32_t x_bits = load_bits(attn_.locations, entry);
-    const uint32_t y_bits = load_bits(attn_.locations, entry + attn_.locations.stride[4]);
-    const float sample_weight = weight(sample);
-
-    int level_index = 0;
-#pragma unroll 1
-    for (int end = table_.levels[0].points; sample >= end;) {
-      end += table_.levels[++level_index].points;
-    }
-    const LevelTable::Entry level = table_.levels[level_index];
-    const Placement<float> across = placement(level_index, 0, level.width, level.points);
-    const Placement<float> down = placement(level_index, 1, level.height, level.points);
-    const float x = across.position(bits_to_float(x_bits, attn_.locations.dtype));
-    const float y = down.position(bits_to_float(y_bits, attn_.locations.dtype));
-    const Bilinear<float> position(y, x, level.height, level.width);
-    return {level_index, x,
-            y,           across.scale,
-            down.scale,  sample_weight,
-            position,    Cell::of(position, level.start, level.width)};
+  template <class T>
+  __device__ __forceinline__ Axis<Pair<T>> pairs_of(const Tensor<5>& tensor) const {
+    return Axis<Pair<T>>::template of<T>(tensor, 3, image, index, head);
   }
 
   template <class T>
-  __device__ __forceinline__ Rows<const T> values(int channel) const {
-    return {attn_.value.at<T>(image, 0, head) + channel, attn_.value.stride[1]};
+  __device__ __forceinline__ Axis<const T> rows_of(const Tensor<4>& value, int channel) const {
+    return Axis<const T>::of(value, 1, image, 0, head).beside(channel);
+  }
+};
+
+// The samples of a query. With `kFused`, it has offsets, logits and a float32 reference.
+template <class Coordinate, bool kFused>
+class Samples {
+ public:
+  const int count;
+
+  __device__ __forceinline__ Samples(const DeformAttnParams& attn, const LevelTable& table,
+                                     const Query& query, const Team& team)
+      : count(static_cast<int>(attn.weights.size[3])),
+        table_(table),
+        points_(attn.points),
+        locations_(query.pairs_of<Coordinate>(attn.locations)),
+        weights_(query.entries_of<Coordinate>(attn.weights)),
+        reference_(Axis<float2>::of<float>(attn.reference, 2, query.image, query.index)),
+        has_boxes_(attn.reference.size[3] == 4) {
+    if constexpr (kFused) prepare_softmax(team);
+  }
+
+  __device__ __forceinline__ float weight(int sample) const { return normalise(entry(sample)); }
+
+  __device__ __forceinline__ AttnSample locate(int sample) const {
+    if (sample >= count) return {};
+    const float2 location = locations_.at(sample)->floats();
+    const float weight_entry = entry(sample);
+    const int level_index = table_.level_of(points_, sample);
+    const LevelTable::Entry level = table_.levels[level_index];
+
+    Placement<float> across = Placement<float>::absolute(level.width);
+    Placement<float> down = Placement<float>::absolute(level.height);
+    if constexpr (kFused) {
+      const float2 centre = reference_.at(level_index)[0];
+      across = Placement<float>::around_point(level.width, centre.x);
+      down = Placement<float>::around_point(level.height, centre.y);
+      if (has_boxes_) {
+        const float2 side = reference_.at(level_index)[1];
+        across = Placement<float>::around_box(level.width, centre.x, side.x, level.points);
+        down = Placement<float>::around_box(level.height, centre.y, side.y, level.points);
+      }
+    }
+    const float x = across.position(location.x), y = down.position(location.y);
+    const Bilinear<float> position(y, x, level.height, level.width);
+    return {.level = level_index,
+            .x = x,
+            .y = y,
+            .scale_x = across.scale,
+            .scale_y = down.scale,
+            .weight = normalise(weight_entry),
+            .position = position,
+            .cell = Cell::of(position, level.start, level.width)};
   }
 
  private:
-  __device__ __forceinline__ float raw_weight(int sample) const {
-    return load_float(attn_.weights, first_weight_ + sample * attn_.weights.stride[3]);
+  __device__ __forceinline__ float entry(int sample) const {
+    return to_float(*weights_.at(sample));
+  }
+
+  __device__ __forceinline__ float normalise(float entry) const {
+    return kFused ? __expf(entry - largest_) * normaliser_ : entry;
   }
 
   __device__ __forceinline__ void prepare_softmax(const Team& team) {
     float largest = -INFINITY, total = 0;
 #pragma unroll 1
-    for (int sample = team.lane; sample < samples(); sample += team.size) {
-      largest = fmaxf(largest, raw_weight(sample));
+    for (int sample = team.lane; sample < count; sample += team.size) {
+      largest = fmaxf(largest, entry(sample));
     }
     largest_ = team.max(largest);
 #pragma unroll 1
-    for (int sample = team.lane; sample < samples(); sample += team.size) {
-      total += expf(raw_weight(sample) - largest_);
-    }
+    for (int sample = team.lane; sample < count; sample += team.size) total += weight(sample);
     normaliser_ = 1 / team.sum(total);
   }
 
-  __device__ __forceinline__ Placement<float> placement(int level, int axis, int size,
-                                                        int points) const {
-    const Tensor<4>& reference = attn_.reference;
-    if (!reference) return Placement<float>::absolute(size);
-    const int64_t entry = reference.offset(image, index, level, axis);
-    const float centre = load_float(reference, entry);
-    if (reference.size[3] == 2) return Placement<float>::around_point(size, centre);
-    const float side = load_float(reference, entry + 2 * reference.stride[3]);
-    return Placement<float>::around_box(size, centre, side, points);
-  }
-
-  const DeformAttnParams& attn_;
   const LevelTable& table_;
-  int64_t first_location_, first_weight_;
+  const PerLevel& points_;
+  const Axis<Pair<Coordinate>> locations_;
+  const Axis<Coordinate> weights_;
+  const Axis<float2> reference_;
+  const bool has_boxes_;
   float largest_ = 0, normaliser_ = 1;
 };
+
+// Calls `body.operator()<Coordinate, kFused>()` with the form of the samples.
+template <class T, class Body>
+void with_samples(const DeformAttnParams& attn, Body&& body) {
+  with_coordinate<T>(attn.locations.dtype, [&]<class Coordinate>() {
+    if (attn.reference) return body.template operator()<Coordinate, true>();
+    body.template operator()<Coordinate, false>();
+  });
+}
 
 }  // namespace unihead::gpu

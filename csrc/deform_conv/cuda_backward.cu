@@ -37,12 +37,13 @@ struct Sweep : BackwardParams {
   unsigned blocks_per_plane;
 };
 
+template <class Coordinate>
 __global__ void __launch_bounds__(kThreads) conv_count_kernel(const __grid_constant__ Sweep sweep) {
   const ColumnPart& part = sweep.part;
   const int index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= part.planes() * part.samples()) return;
   const int plane = index / part.samples(), sample = index % part.samples();
-  const Cell cell = part.locate(part.plane(plane), sample).cell;
+  const Cell cell = part.locate<Coordinate>(part.plane(plane), sample).cell;
   const int bin = cell.is_empty() ? sweep.sort.bins - 1 - sample % kSpareBins : cell.anchor();
   sweep.sort.keep(plane, sample, sweep.sort.count(plane, bin));
 }
@@ -54,22 +55,23 @@ __global__ void __launch_bounds__(kThreads) conv_place_kernel(const SampleSort<i
 }
 
 // `dots` has each corner's product with the sample's gradient, over all channels.
+template <class Coordinate>
 __device__ __forceinline__ void write_gradients(const DeformConvParams& conv, int64_t image,
                                                 const ConvSample& sample,
                                                 const float (&dots)[kCorners]) {
   if (conv.grad_offset) {
-    const int64_t dy = conv.grad_offset.offset(image, sample.token, 2 * sample.index);
-    store_float(conv.grad_offset, dy, sample.mask * sample.position.slope_y(dots));
-    store_float(conv.grad_offset, dy + conv.grad_offset.stride[2],
-                sample.mask * sample.position.slope_x(dots));
+    auto* pairs =
+        reinterpret_cast<Pair<Coordinate>*>(conv.grad_offset.at<Coordinate>(image, sample.token));
+    pairs[sample.index] = Pair<Coordinate>::of(sample.mask * sample.position.slope_y(dots),
+                                               sample.mask * sample.position.slope_x(dots));
   }
   if (conv.grad_mask) {
-    store_float(conv.grad_mask, conv.grad_mask.offset(image, sample.token, sample.index),
-                sample.position.blend(dots));
+    store_as(conv.grad_mask.at<Coordinate>(image, sample.token, sample.index),
+             sample.position.blend(dots));
   }
 }
 
-template <class Chunk, class Total>
+template <class Chunk, class Coordinate, class Total>
 __global__ void __launch_bounds__(kThreads, 3)
     conv_sweep_kernel(const __grid_constant__ Sweep sweep) {
   using T = typename Chunk::Element;
@@ -87,18 +89,19 @@ __global__ void __launch_bounds__(kThreads, 3)
   for (int pass = 0; pass < channels; pass += pass_channels) {
     const bool has_channels = pass + team.lane * Chunk::kSize < channels;
     const int channel = plane.group * channels + pass + team.lane * Chunk::kSize;
-    const Rows<const T> input = part.input_rows<T>(plane.image, channel);
-    const Rows<T> columns = part.column_rows<T>(channel);
-    CellTotals<Chunk, Total> totals(sweep.sums, plane.image, channel,
-                                    has_channels && sweep.sums.totals);
-    Corners<Chunk> corners = {};
+    const Axis<const T> input = part.input_rows<T>(plane.image, channel);
+    const Axis<T> columns = part.column_rows<T>(channel);
+    RunningTotals<Chunk, Total> totals(sweep.sums, plane.image, channel,
+                                       has_channels && sweep.sums.totals);
+    Corners<Chunk> corners = {};  // In the order of places.
 
     for (int round = 0; round < kRun; round += team.size) {
-      const int place = run * kRun + round + team.lane;
-      const ConvSample own = place < part.samples()
-                                 ? part.locate(plane, sweep.sort.sorted(plane_index, place))
-                                 : ConvSample{};
-      const Shares own_shares = Shares::scaled(own.position, own.mask);
+      const int position = run * kRun + round + team.lane;
+      const ConvSample own =
+          position < part.samples()
+              ? part.locate<Coordinate>(plane, sweep.sort.sorted(plane_index, position))
+              : ConvSample{};
+      const Places own_places = Places::of(own.cell, Shares::scaled(own.position, own.mask));
 
 #pragma unroll 1
       for (int first = 0; first < team.size; first += kMinTeam) {
@@ -107,28 +110,27 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll
         for (int i = 0; i < kMinTeam; ++i) {
           rows[i] = team.from(first + i, own.exists ? own.row : -1);
-          gradients[i] = Chunk::load(columns[rows[i]], has_channels && rows[i] >= 0);
+          gradients[i] = Chunk::load(columns.at(rows[i]), has_channels && rows[i] >= 0);
         }
         float parts[kMinTeam][kCorners];
 #pragma unroll
         for (int i = 0; i < kMinTeam; ++i) {
-          const Cell cell = own.cell.from(first + i, team);
-          const Shares shares = own_shares.from(first + i, team);
-          if (cell != totals.cell()) {
-            corners = Corners<Chunk>::gather(input, cell, has_channels);
-            totals.move_to(cell);
-          }
-          totals.add(gradients[i], shares);
+          const Places places = own_places.from(first + i, team);
+          totals.add(places, gradients[i], [&](int place) {
+            const int token = places.token[place];
+            corners.at[place] = Chunk::load(input.at(token), has_channels && token != kOffMap);
+          });
           corners.dot_each(gradients[i], parts[i]);
           if (sweep.refill_columns && has_channels && rows[i] >= 0) {
-            corners.blend_into(columns[rows[i]], shares);
+            corners.blend_into(columns.at(rows[i]), places.shares);
           }
         }
         team.add_to_owners(parts, first, dots);
       }
 
       if (pass + pass_channels < channels) continue;
-      if (own.exists) write_gradients(part.conv, plane.image, own, dots);
+      Places::exchange(own.cell, dots);
+      if (own.exists) write_gradients<Coordinate>(part.conv, plane.image, own, dots);
 #pragma unroll
       for (float& dot : dots) dot = 0;
     }
@@ -136,24 +138,31 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
 }
 
-void backward(const BackwardParams& params, const Context& context) {
+template <class Chunk, class Coordinate, class Total>
+void sort_and_sweep(const BackwardParams& params, const Context& context) {
   const ColumnPart& part = params.part;
-  const int64_t bins = part.conv.input.size[1] + kSpareBins;
-  Sweep sweep = {params,
-                 SampleSort<int>::in(params.workspace, part.planes(), bins, part.samples())};
-  const Grid each_sample = {ceil_div(int64_t{part.planes()} * part.samples(), kThreads), kThreads};
+  const int64_t planes = part.planes(), bins = part.conv.input.size[1] + kSpareBins;
+  const int team = team_size<Chunk>(part.plane_channels());
+  const Sweep sweep = {params, SampleSort<int>::in(params.workspace, planes, bins, part.samples()),
+                       team,
+                       static_cast<unsigned>(ceil_div(part.samples(), kThreads / team * kRun))};
+  const Grid each_sample = {ceil_div(planes * part.samples(), kThreads), kThreads};
   sweep.sort.clear(context);
-  launch(conv_count_kernel, each_sample, sweep, context);
+  launch(conv_count_kernel<Coordinate>, each_sample, sweep, context);
   sweep.sort.scan(context);
   launch(conv_place_kernel, each_sample, sweep.sort, context);
+  launch(conv_sweep_kernel<Chunk, Coordinate, Total>, {planes * sweep.blocks_per_plane, kThreads},
+         sweep, context);
+}
 
-  with_chunk_and_total(
-      part.columns.dtype, part.is_wide(), params.sums, [&]<class Chunk, class Total>() {
-        sweep.team_size = team_size<Chunk>(part.plane_channels());
-        sweep.blocks_per_plane = ceil_div(part.samples(), kRun * kThreads / sweep.team_size);
-        const Grid grid = {int64_t{part.planes()} * sweep.blocks_per_plane, kThreads};
-        launch(conv_sweep_kernel<Chunk, Total>, grid, sweep, context);
-      });
+void backward(const BackwardParams& params, const Context& context) {
+  const ColumnPart& part = params.part;
+  const auto with_types = [&]<class Chunk, class Total>() {
+    with_coordinate<typename Chunk::Element>(part.conv.offset.dtype, [&]<class Coordinate>() {
+      sort_and_sweep<Chunk, Coordinate, Total>(params, context);
+    });
+  };
+  with_chunk_and_total(part.columns.dtype, part.is_wide(), params.sums, with_types);
 }
 
 const Kernel kBackward("deform_conv_backward", backward);

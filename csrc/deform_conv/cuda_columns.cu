@@ -12,7 +12,7 @@ struct Fill {
   int team_size;
 };
 
-template <class Chunk>
+template <class Chunk, class Coordinate>
 __global__ void __launch_bounds__(kThreads) conv_columns_kernel(const __grid_constant__ Fill fill) {
   using T = typename Chunk::Element;
   const ColumnPart& part = fill.part;
@@ -21,14 +21,14 @@ __global__ void __launch_bounds__(kThreads) conv_columns_kernel(const __grid_con
   if (index >= part.planes() * part.samples()) return;
 
   const Plane plane = part.plane(index / part.samples());
-  const ConvSample sample = part.locate(plane, index % part.samples());
+  const ConvSample sample = part.locate<Coordinate>(plane, index % part.samples());
   const Shares shares = Shares::scaled(sample.position, sample.mask);
   const int channels = part.plane_channels();
 #pragma unroll 1
   for (int own = team.lane * Chunk::kSize; own < channels; own += team.size * Chunk::kSize) {
     const int channel = plane.group * channels + own;
     Corners<Chunk>::gather(part.input_rows<T>(plane.image, channel), sample.cell, true)
-        .blend_into(part.column_rows<T>(channel)[sample.row], shares);
+        .blend_into(part.column_rows<T>(channel).at(sample.row), shares);
   }
 }
 
@@ -37,7 +37,10 @@ void fill_columns(const ColumnPart& part, const Context& context) {
     const int largest = Chunk::kSize == 1 ? kWarpSize : 128 / kChunkBytes;
     const Fill fill = {part, team_size<Chunk>(part.plane_channels(), largest)};
     const int64_t threads = int64_t{part.planes()} * part.samples() * fill.team_size;
-    launch(conv_columns_kernel<Chunk>, {ceil_div(threads, kThreads), kThreads}, fill, context);
+    with_coordinate<typename Chunk::Element>(part.conv.offset.dtype, [&]<class Coordinate>() {
+      launch(conv_columns_kernel<Chunk, Coordinate>, {ceil_div(threads, kThreads), kThreads}, fill,
+             context);
+    });
   });
 }
 

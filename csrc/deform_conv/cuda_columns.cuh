@@ -44,17 +44,17 @@ struct ColumnPart {
     return {first_image + index / conv.offset_groups, index % conv.offset_groups};
   }
 
+  template <class Coordinate>
   __device__ __forceinline__ ConvSample locate(const Plane& plane, int sample) const {
     const int token = first_token + sample / conv.taps(), tap = sample % conv.taps();
     const int index = plane.group * conv.taps() + tap;
-    const int64_t dy = conv.offset.offset(plane.image, token, 2 * index);
+    const auto offsets = Axis<const Coordinate>::of(conv.offset, 2, plane.image, token);
+    const float dy = to_float(*offsets.at(2 * index)), dx = to_float(*offsets.at(2 * index + 1));
     const float mask =
-        conv.mask ? load_float(conv.mask, conv.mask.offset(plane.image, token, index)) : 1;
+        conv.mask ? to_float(*conv.mask.at<Coordinate>(plane.image, token, index)) : 1;
     const int level = conv.output_levels.level_of(token), width = conv.output_levels.width[level];
     const int pixel = token - static_cast<int>(conv.output_levels.start[level]);
-    const Bilinear<float> position =
-        conv.sample(level, pixel / width, pixel % width, tap, load_float(conv.offset, dy),
-                    load_float(conv.offset, dy + conv.offset.stride[2]));
+    const Bilinear<float> position = conv.sample(level, pixel / width, pixel % width, tap, dy, dx);
     return {.exists = true,
             .token = token,
             .index = index,
@@ -66,15 +66,15 @@ struct ColumnPart {
   }
 
   template <class T>
-  __device__ __forceinline__ Rows<const T> input_rows(int64_t image, int channel) const {
-    return {conv.input.at<T>(image) + channel, conv.input.stride[1]};
+  __device__ __forceinline__ Axis<const T> input_rows(int64_t image, int channel) const {
+    return Axis<const T>::of(conv.input, 1, image).beside(channel);
   }
 
   template <class T>
-  __device__ __forceinline__ Rows<T> column_rows(int channel) const {
+  __device__ __forceinline__ Axis<T> column_rows(int channel) const {
     const int width = static_cast<int>(columns.size[3]);
-    if (conv.groups == 1) return {columns.at<T>() + channel, width};
-    return {columns.at<T>(channel / width) + channel % width, width};
+    const int group = conv.groups == 1 ? 0 : channel / width;
+    return Axis<T>::of(columns, 2, group).beside(channel - group * width);
   }
 
   // Whether wide chunks are aligned, and each stays within one group of either kind.

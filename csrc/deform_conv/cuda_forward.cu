@@ -4,9 +4,11 @@
 // Each step covers 64 input channels of one tap. The taps are the inner loop, so that a patch's
 // neighbourhood, at 128 bytes a pixel, stays in L1 for all of them.
 //
-// While a step is multiplied, the next step's samples are gathered, blended in float32 and stored
-// to the other buffer, and later steps' weights arrive by asynchronous copies. Shared rows are 128
-// bytes, with their 16-byte chunks swizzled by the row.
+// In a step, every warp multiplies its part of the tile, and blends its share of the next step's
+// samples into the other buffer. Half of the warps do these in the opposite order, so that each
+// scheduler always has both tensor-core and arithmetic work. A warp requests corners a whole step
+// before it blends them, and weights arrive by asynchronous copies. Shared rows are 128 bytes, with
+// their 16-byte chunks swizzled by the row.
 //
 // `input` has aligned, contiguous channels, and `weight` is contiguous (outputs, kh, kw, channels).
 #include <algorithm>
@@ -22,7 +24,6 @@ constexpr int kChunk = 8;                             // Channels in 16 bytes.
 constexpr int kRowChunks = kDepth / kChunk;           // Also the lanes that share a row.
 constexpr int kRowsPerWarp = kWarpSize / kRowChunks;  // In one gather or copy instruction.
 constexpr int kMmaRows = 16, kMmaColumns = 8, kMmaDepth = 16;
-constexpr int kInFlight = 2;  // Samples that a thread has asked for and not yet blended.
 
 template <int Pixels, int Outputs, int WarpRows, int WarpColumns, int WeightStages>
 struct Tile {
@@ -31,7 +32,6 @@ struct Tile {
   static constexpr int kWarpPixels = Pixels / WarpRows, kWarpOutputs = Outputs / WarpColumns;
   static constexpr int kGathers = Pixels * kRowChunks / kThreads;  // Of a thread, in a step.
   static constexpr int kMinBlocks = Outputs > 128 ? 1 : 2;
-  static_assert(kGathers == kInFlight || kGathers == 2 * kInFlight);
 };
 
 template <class T, int kRows>
@@ -100,89 +100,105 @@ struct OutputPixel {
   }
 };
 
-// Produces the blended samples. Each stage of its pipeline runs ahead of the next: load a pixel's
-// coordinates, publish its cell to the warp, request the corners, blend them.
-template <class T, class Tile>
+// Produces the blended samples of a warp's `kRows` pixels.
+//
+// A warp has more lanes than pixels, so it locates `kAhead` steps at once, one sample in each lane.
+// The lanes that hold a step publish it in shared memory when its turn comes.
+template <class T, class Coordinate, class Tile>
 class Sampler {
  public:
   __device__ __forceinline__ Sampler(const Gemm& gemm, Storage<T, Tile>& storage, int64_t image,
                                      int first_pixel)
       : gemm_(gemm),
         storage_(storage),
-        image_(image),
-        pixel_(OutputPixel::at(gemm.conv.output_levels, first_pixel + located_row())) {
-    load_coordinates();
-    publish();
+        input_(Axis<const T>::of(gemm.conv.input, 1, image)),
+        pixel_(OutputPixel::at(gemm.conv.output_levels, first_pixel + located_row())),
+        offsets_(Coordinates::of(gemm.conv.offset, 2, image, max(pixel_.token, 0))),
+        masks_(Coordinates::of(gemm.conv.mask, 2, image, max(pixel_.token, 0))) {
 #pragma unroll
-    for (int gather = 0; gather < kInFlight; ++gather) request(gather);
+    for (int turn = 1; turn < kAhead; ++turn) {
+      if (turn <= own_turn()) located_.advance(gemm);
+    }
+    load_coordinates();
   }
 
-  // Called for each `gather` in turn, this fills `samples` with the next step.
-  __device__ __forceinline__ void advance(int gather, SwizzledRows<T, Tile::kPixels>& samples) {
-    T* to = samples.chunk(gathered_row(gather), threadIdx.x % kRowChunks);
-    corners_[gather % kInFlight].blend_into(to, shares_[gather % kInFlight]);
-    const int ahead = (gather + kInFlight) % Tile::kGathers;
-    if (ahead == 0) publish();
-    request(ahead);
+  // Asks for the corners of the next step.
+  __device__ __forceinline__ void request() {
+    if (turn_ == 0) locate();
+    __syncwarp();
+    if (turn_ == own_turn()) {
+      storage_.cells[located_row()] = cell_;
+      storage_.shares[located_row()] = shares_;
+    }
+    __syncwarp();
+    turn_ = (turn_ + 1) % kAhead;
+
+    const int channel = requested_.own_channel(gemm_);
+    requested_.advance(gemm_);
+    const Axis<const T> rows = input_.beside(channel);
+#pragma unroll
+    for (int gather = 0; gather < Tile::kGathers; ++gather) {
+      const Cell cell = storage_.cells[gathered_row(gather)];
+      corners_[gather] = Corners<WideChunk<T>>::gather(rows, cell, channel >= 0);
+    }
+    // Last, so that nothing waits for these loads before it would wait for the corners.
+    if (turn_ == 0) load_coordinates();
+  }
+
+  // Stores the step that was requested last.
+  __device__ __forceinline__ void blend(SwizzledRows<T, Tile::kPixels>& samples) const {
+#pragma unroll
+    for (int gather = 0; gather < Tile::kGathers; ++gather) {
+      const int row = gathered_row(gather);
+      const Shares shares = storage_.shares[row];
+      corners_[gather].blend_into(samples.chunk(row, threadIdx.x % kRowChunks), shares);
+    }
   }
 
  private:
-  static constexpr int kWarpRows = Tile::kGathers * kRowsPerWarp;
+  using Coordinates = Axis<const Coordinate>;
+  static constexpr int kRows = Tile::kGathers * kRowsPerWarp, kAhead = kWarpSize / kRows;
 
+  __device__ __forceinline__ static int own_turn() { return threadIdx.x % kWarpSize / kRows; }
   __device__ __forceinline__ static int located_row() {
-    return threadIdx.x / kWarpSize * kWarpRows + threadIdx.x % kWarpRows;
+    return threadIdx.x / kWarpSize * kRows + threadIdx.x % kRows;
   }
   __device__ __forceinline__ static int gathered_row(int gather) {
-    return threadIdx.x / kWarpSize * kWarpRows + gather * kRowsPerWarp +
+    return threadIdx.x / kWarpSize * kRows + gather * kRowsPerWarp +
            threadIdx.x % kWarpSize / kRowChunks;
   }
 
   __device__ __forceinline__ void load_coordinates() {
     const DeformConvParams& conv = gemm_.conv;
-    const bool exists = pixel_.token >= 0 && step_.group < conv.offset_groups;
-    const int tap = step_.group * conv.taps() + step_.tap;
-    const int64_t dy = conv.offset.offset(image_, pixel_.token, 2 * tap);
-    dy_ = load_bits(conv.offset, dy, exists);
-    dx_ = load_bits(conv.offset, dy + conv.offset.stride[2], exists);
-    mask_ = load_bits(conv.mask, conv.mask.offset(image_, pixel_.token, tap), exists && conv.mask);
+    const int index = min(located_.group, conv.offset_groups - 1) * conv.taps() + located_.tap;
+    dy_ = *offsets_.at(2 * index);
+    dx_ = *offsets_.at(2 * index + 1);
+    if (conv.mask) mask_ = *masks_.at(index);
   }
 
-  __device__ __forceinline__ void publish() {
+  __device__ __forceinline__ void locate() {
     const DeformConvParams& conv = gemm_.conv;
-    const Bilinear<float> sample =
-        conv.sample(pixel_.level, pixel_.row, pixel_.column, step_.tap,
-                    bits_to_float(dy_, conv.offset.dtype), bits_to_float(dx_, conv.offset.dtype));
-    const float mask = conv.mask ? bits_to_float(mask_, conv.mask.dtype) : 1;
-    const Cell cell = Cell::of(sample, static_cast<int>(conv.input_levels.start[pixel_.level]),
-                               conv.input_levels.width[pixel_.level]);
-    __syncwarp();
-    if (threadIdx.x % kWarpSize < kWarpRows) {
-      storage_.cells[located_row()] = cell;
-      storage_.shares[located_row()] = Shares::scaled(sample, mask);
-    }
-    __syncwarp();
-    channel_ = step_.own_channel(gemm_);
-    step_.advance(gemm_);
-    load_coordinates();
-  }
-
-  __device__ __forceinline__ void request(int gather) {
-    const Tensor<3>& input = gemm_.conv.input;
-    const Rows<const T> rows(input.at<T>(image_) + channel_, input.stride[1]);
-    const Cell cell = storage_.cells[gathered_row(gather)];
-    corners_[gather % kInFlight] = Corners<WideChunk<T>>::gather(rows, cell, channel_ >= 0);
-    shares_[gather % kInFlight] = storage_.shares[gathered_row(gather)];
+    const Bilinear<float> sample = conv.sample(pixel_.level, pixel_.row, pixel_.column,
+                                               located_.tap, to_float(dy_), to_float(dx_));
+    cell_ = Cell::of(sample, static_cast<int>(conv.input_levels.start[pixel_.level]),
+                     conv.input_levels.width[pixel_.level]);
+    shares_ = Shares::scaled(sample, conv.mask ? to_float(mask_) : 1);
+#pragma unroll
+    for (int turn = 0; turn < kAhead; ++turn) located_.advance(gemm_);
   }
 
   const Gemm& gemm_;
   Storage<T, Tile>& storage_;
-  const int64_t image_;
+  const Axis<const T> input_;
   const OutputPixel pixel_;
-  Step step_;  // Of the loaded coordinates.
-  uint32_t dy_, dx_, mask_;
-  int channel_;  // Of the published step.
-  Corners<WideChunk<T>> corners_[kInFlight];
-  Shares shares_[kInFlight];
+  const Coordinates offsets_, masks_;
+  Step located_;  // This lane's next, whose coordinates are on their way.
+  Coordinate dy_, dx_, mask_ = {};
+  Cell cell_;
+  Shares shares_;
+  unsigned turn_ = 0;
+  Step requested_;
+  Corners<WideChunk<T>> corners_[Tile::kGathers];
 };
 
 // Starts the copy of one step's weights, as one group, and moves on to the next step.
@@ -192,13 +208,13 @@ __device__ __forceinline__ void copy_weights(const Gemm& gemm, int first_output,
   const Tensor<4>& weight = gemm.conv.weight;
   const int channel = step.own_channel(gemm);
   const int column = step.tap * static_cast<int>(weight.size[3]) + max(channel, 0);
-  const Rows<const T> rows(weight.at<T>() + column, weight.stride[0]);
-  const int outputs = channel < 0 ? 0 : static_cast<int>(weight.size[0]);
+  const int own_row = threadIdx.x / kRowChunks;
+  const auto rows = Axis<const T>::of(weight, 0).beside(column).from(first_output + own_row);
+  const int rows_left = channel < 0 ? 0 : static_cast<int>(weight.size[0]) - first_output - own_row;
 #pragma unroll
-  for (int first = 0; first < Tile::kOutputs; first += Tile::kThreads / kRowChunks) {
-    const int row = first + threadIdx.x / kRowChunks;
-    copy_async(weights.chunk(row, threadIdx.x % kRowChunks), rows[first_output + row],
-               first_output + row < outputs);
+  for (int row = 0; row < Tile::kOutputs; row += Tile::kThreads / kRowChunks) {
+    copy_async(weights.chunk(own_row + row, threadIdx.x % kRowChunks), rows.at(row),
+               row < rows_left);
   }
   commit_copies();
   step.advance(gemm);
@@ -293,11 +309,11 @@ __device__ __forceinline__ void write_results(const Gemm& gemm, const Storage<T,
   }
 }
 
-template <class T, class Tile>
+template <class T, class Coordinate, class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kMinBlocks)
     conv_gemm_kernel(const __grid_constant__ Gemm gemm) {
   require_ampere();
-  constexpr int kStages = Tile::kWeightStages, kChunksPerGather = kRowChunks / Tile::kGathers;
+  constexpr int kStages = Tile::kWeightStages;
   auto& storage = shared_memory<Storage<T, Tile>>();
   auto& [samples, weights] = storage.operands;
   const unsigned pixel_tile = blockIdx.x / gemm.output_tiles;
@@ -310,23 +326,30 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kMinBlocks)
   for (int stage = 0; stage < kStages - 1; ++stage) {
     copy_weights<T, Tile>(gemm, first_output, weight_step, weights[stage]);
   }
-  Sampler<T, Tile> sampler(gemm, storage, image, first_pixel);
-#pragma unroll
-  for (int gather = 0; gather < Tile::kGathers; ++gather) sampler.advance(gather, samples[0]);
+  Sampler<T, Coordinate, Tile> sampler(gemm, storage, image, first_pixel);
+  sampler.request();
+  sampler.blend(samples[0]);
+  sampler.request();
 
+  // Warps 4 apart share a scheduler. The shuffle tells the compiler that a warp's lanes agree.
+  const int blending_phase = __shfl_sync(kWholeWarp, threadIdx.x / (4 * kWarpSize) % 2, 0);
   Product<T, Tile> product;
 #pragma unroll 1
   for (unsigned step = 0; step < static_cast<unsigned>(gemm.steps); ++step) {
     wait_for_copies<kStages - 2>();
     __syncthreads();  // This step's operands are complete, and the last step's are free.
     copy_weights<T, Tile>(gemm, first_output, weight_step, weights[(step + kStages - 1) % kStages]);
+#pragma unroll 1
+    for (int phase = 0; phase < 2; ++phase) {
+      if (phase == blending_phase) {
+        sampler.blend(samples[(step + 1) % 2]);
+        sampler.request();
+      } else {
 #pragma unroll
-    for (int gather = 0; gather < Tile::kGathers; ++gather) {
-#pragma unroll
-      for (int chunk = 0; chunk < kChunksPerGather; chunk += kMmaDepth / kChunk) {
-        product.add(samples[step % 2], weights[step % kStages], gather * kChunksPerGather + chunk);
+        for (int chunk = 0; chunk < kRowChunks; chunk += kMmaDepth / kChunk) {
+          product.add(samples[step % 2], weights[step % kStages], chunk);
+        }
       }
-      sampler.advance(gather, samples[(step + 1) % 2]);
     }
   }
 
@@ -364,9 +387,12 @@ bool launch_if_chosen(const ForwardParams& params, const Context& context) {
       .wide_output = has_wide_rows(conv.output)};
   const Grid grid = {conv.output.size[0] * gemm.pixel_tiles * gemm.output_tiles, Tile::kThreads,
                      sizeof(Storage<Half, Tile>)};
-  const bool is_half = conv.input.dtype == DType::float16;
-  launch(is_half ? conv_gemm_kernel<Half, Tile> : conv_gemm_kernel<BFloat16, Tile>, grid, gemm,
-         context);
+  const auto launch_as = [&]<class T>(T) {
+    with_coordinate<T>(conv.offset.dtype, [&]<class Coordinate>() {
+      launch(conv_gemm_kernel<T, Coordinate, Tile>, grid, gemm, context);
+    });
+  };
+  conv.input.dtype == DType::float16 ? launch_as(Half{}) : launch_as(BFloat16{});
   return true;
 }
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from unihead_ops._runtime import Backend
-from unihead_ops.ops._tensors import MaybeTensor
 
 CHUNK_BYTES = 16
+MAX_STRIDE_BYTES = 2**31 - 1  # Within an image. See Axis in csrc/cuda/elements.cuh.
 WORKSPACE_BYTES = 160 * 2**20  # Larger jobs run in parts.
 
 
@@ -27,20 +27,21 @@ def card_of(backend: Backend, device: torch.device) -> Card:
     return Card(*facts.tolist())
 
 
-def coordinates(tensor: MaybeTensor) -> MaybeTensor:
-    """The kernels read coordinates with any strides, in any type but float64."""
-    return tensor.float() if tensor is not None and tensor.dtype == torch.float64 else tensor
+def coordinate_type(features: Tensor, *coordinates: Tensor | None) -> torch.dtype:
+    """The kernels take coordinates that all have the features' type, or are all float32."""
+    match = all(tensor is None or tensor.dtype == features.dtype for tensor in coordinates)
+    return features.dtype if match else torch.float32
 
 
-def is_gatherable(tokens: Tensor) -> bool:
-    """Whether a `(B, S, …)` tensor's rows are dense, and as well aligned as a new tensor's."""
-    *strides, last = tokens.stride()
-    size = tokens.itemsize
-    alignment = math.gcd(tokens.shape[-1] * size, CHUNK_BYTES)
+def is_gatherable(tensor: Tensor) -> bool:
+    """Whether the last axis is dense and as well aligned as a new tensor's."""
+    *strides, last = tensor.stride()
+    size, length = tensor.itemsize, tensor.shape[-1]
+    alignment = math.gcd(length * size, CHUNK_BYTES)
     return (
-        (last == 1 or tokens.shape[-1] == 1)
-        and math.gcd(tokens.data_ptr(), math.gcd(*strides) * size) % alignment == 0
-        and strides[1] * size < 2**31
+        (last == 1 or length == 1)
+        and math.gcd(tensor.data_ptr(), math.gcd(*strides) * size) % alignment == 0
+        and max(strides[1:]) * size <= MAX_STRIDE_BYTES
     )
 
 

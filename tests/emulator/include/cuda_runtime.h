@@ -18,6 +18,7 @@
 struct alignas(8) float2 {
   float x, y;
 };
+
 struct alignas(16) float4 {
   float x, y, z, w;
 };
@@ -31,6 +32,7 @@ using std::min;
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline long long __float2ll_rn(float value) { return std::llrint(value); }
+#define __expf std::exp  // The C library has taken the name.
 inline int __ffs(int value) { return __builtin_ffs(value); }
 
 // Only one fiber runs at a time.

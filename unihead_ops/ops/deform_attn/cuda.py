@@ -1,14 +1,15 @@
 """Prepares the tensors for the CUDA kernels, and launches them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unihead_ops._runtime import Backend
 from unihead_ops.ops import _cuda
-from unihead_ops.ops._cuda import Sums, card_of, coordinates, gatherable, largest, sort_bytes
+from unihead_ops.ops._cuda import Sums, card_of, gatherable, largest, sort_bytes
+from unihead_ops.ops._tensors import cast
 from unihead_ops.ops.deform_attn.table import LevelTable
 
 _RECORD_BYTES = 16  # Of Record in csrc/deform_attn/cuda_backward.cu.
@@ -39,6 +40,24 @@ def _block_for(backend: Backend, output: Tensor) -> Block:
     return choose_block(batch * queries * heads, head_size * output.itemsize, card.multiprocessors)
 
 
+def _inputs(
+    backend: Backend, value: Tensor, locations: Tensor, weights: Tensor, reference: Tensor | None
+) -> dict[str, Any]:
+    def readable(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        tensor = cast(tensor, dtype)
+        return (
+            tensor if _cuda.is_gatherable(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
+        )
+
+    dtype = _cuda.coordinate_type(value, locations, weights)
+    return {
+        "value": gatherable(backend, value),
+        "locations": readable(locations, dtype),
+        "weights": readable(weights, dtype),
+        "reference": None if reference is None else readable(reference, torch.float32),
+    }
+
+
 def forward(
     backend: Backend,
     table: LevelTable,
@@ -51,10 +70,7 @@ def forward(
     backend.launch(
         "deform_attn_forward",
         output=output,
-        value=gatherable(backend, value),
-        locations=coordinates(locations),
-        weights=coordinates(weights),
-        reference=coordinates(reference),
+        **_inputs(backend, value, locations, weights, reference),
         **table._asdict(),
         **_block_for(backend, output)._asdict(),
     )
@@ -71,7 +87,8 @@ def backward(
     needs: Sequence[bool],
 ) -> Sequence[Tensor | None]:
     needs_value, needs_locations, needs_weights = needs
-    locations, weights = coordinates(locations), coordinates(weights)
+    inputs = _inputs(backend, value, locations, weights, reference)
+    locations, weights = inputs["locations"], inputs["weights"]
     batch, pixels, heads, _ = value.shape
     samples = weights.shape[1] * weights.shape[3]
 
@@ -84,11 +101,8 @@ def backward(
     weights_type = weights.dtype if reference is None else torch.float32
     grad_weights = weights.new_empty(weights.shape, dtype=weights_type) if needs_weights else None
     batched = {
+        **inputs,
         "grad_output": gatherable(backend, grad_output),
-        "value": gatherable(backend, value),
-        "locations": locations,
-        "weights": weights,
-        "reference": coordinates(reference),
         "sums": sums.sums,
         "grad_locations": grad_locations,
         "grad_weights": grad_weights,

@@ -6,14 +6,16 @@ products all name their `out`, which keeps autocast away from them.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unihead_ops._runtime import Backend
 from unihead_ops.ops import _cuda
-from unihead_ops.ops._cuda import Sums, card_of, coordinates, gatherable, largest, sort_bytes
+from unihead_ops.ops._autograd import new_gradients
+from unihead_ops.ops._cuda import Sums, card_of, gatherable, largest, sort_bytes
+from unihead_ops.ops._tensors import MaybeTensor, cast, dense
 from unihead_ops.ops.deform_conv.geometry import Geometry
 
 _SPARE_BINS = 256  # Also kSpareBins in csrc/deform_conv/cuda_backward.cu.
@@ -87,6 +89,17 @@ def _taps_first(weight: Tensor) -> Tensor:
     return weight if weight.data_ptr() % _cuda.CHUNK_BYTES == 0 else weight.clone()
 
 
+def _inputs(backend: Backend, input: Tensor, offset: Tensor, mask: Tensor | None) -> dict[str, Any]:
+    dtype = _cuda.coordinate_type(input, offset, mask)
+
+    def readable(tokens: MaybeTensor) -> MaybeTensor:
+        if tokens is not None and tokens.stride(2) * dtype.itemsize > _cuda.MAX_STRIDE_BYTES:
+            return dense(tokens, dtype)
+        return cast(tokens, dtype)
+
+    return {"input": gatherable(backend, input), "offset": readable(offset), "mask": readable(mask)}
+
+
 def forward(
     backend: Backend,
     geometry: Geometry,
@@ -97,12 +110,7 @@ def forward(
     bias: Tensor | None,
     output: Tensor,
 ) -> None:
-    fields = {
-        "input": gatherable(backend, input),
-        "offset": coordinates(offset),
-        "mask": coordinates(mask),
-        **geometry._asdict(),
-    }
+    fields = _inputs(backend, input, offset, mask) | geometry._asdict()
     weight = _taps_first(weight)
     card = card_of(backend, input.device)
     batch, pixels, outputs = output.shape
@@ -152,7 +160,7 @@ def backward(
     needs: Sequence[bool],
 ) -> Sequence[Tensor | None]:
     needs_input, needs_offset, needs_mask, needs_weight = needs
-    offset, mask = coordinates(offset), coordinates(mask)
+    fields = _inputs(backend, input, offset, mask) | geometry._asdict()
     grad_output = gatherable(backend, grad_output)
     _, pixels, outputs = grad_output.shape
     groups, taps = geometry.groups, geometry.kernel_h * geometry.kernel_w
@@ -162,10 +170,8 @@ def backward(
         return column * largest(mask) * (pixels * taps)
 
     sums = Sums.for_gradient_of(input, bound) if needs_input else Sums()
-    grad_offset = offset.new_empty(offset.shape) if needs_offset else None
-    grad_mask = mask.new_empty(mask.shape) if needs_mask and mask is not None else None
+    grad_offset, grad_mask = new_gradients((offset, mask), needs[1:3], fields["offset"].dtype)
     grad_weight = None
-    fields = {"input": gatherable(backend, input), "offset": offset, "mask": mask}
     matrices = _taps_first(weight).view(groups, outputs // groups, -1)
 
     for part in _parts(geometry, input, pixels):
@@ -178,7 +184,6 @@ def backward(
             backend.launch(
                 "deform_conv_backward",
                 **fields,
-                **geometry._asdict(),
                 **part._asdict(),
                 **sums._asdict(),
                 grad_offset=grad_offset,
@@ -187,7 +192,7 @@ def backward(
                 refill_columns=needs_weight,
             )
         else:
-            backend.launch("deform_conv_columns", **fields, **geometry._asdict(), **part._asdict())
+            backend.launch("deform_conv_columns", **fields, **part._asdict())
         if needs_weight:
             term = torch.bmm(gradients.mT, columns, out=torch.empty_like(matrices))
             grad_weight = term if grad_weight is None else grad_weight.float().add_(term)

@@ -109,7 +109,12 @@ uint32_t pack(float first, float second) {
   return twin::round_to<T>(first) | twin::round_to<T>(second) << 16;
 }
 
-inline uint4 load_or_zero(const void* from, bool present) {
+template <class T>
+T* stride_from(T* base, int index, int stride) {
+  return reinterpret_cast<T*>(reinterpret_cast<intptr_t>(base) + int64_t{index} * stride);
+}
+
+inline uint4 load_or_zero(const void* from, uint32_t present) {
   if (!present) return {};
   emulator::check_aligned(from, 16);
   return *static_cast<const uint4*>(from);
