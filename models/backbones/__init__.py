@@ -1,0 +1,13 @@
+"""Backbones, all from timm."""
+
+from unihead_models.backbones.base import Backbone, BackboneOptions, Freezing
+from unihead_models.backbones.catalog import BACKBONES, create_backbone, is_backbone
+
+__all__ = [
+    "BACKBONES",
+    "Backbone",
+    "BackboneOptions",
+    "Freezing",
+    "create_backbone",
+    "is_backbone",
+]

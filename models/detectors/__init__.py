@@ -1,0 +1,1 @@
+"""The detectors, one file for each family."""

@@ -1,0 +1,81 @@
+"""The calling convention that all detectors share."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from unihead_models.anchors import SIZE_MULTIPLE
+from unihead_models.backbones import Backbone, Freezing
+from unihead_models.inputs import ImageBatch, Objects, Target, check_targets
+from unihead_models.postprocess import Detections
+
+Losses = dict[str, Tensor]
+
+
+class Detector(nn.Module):
+    """A detector, called as torchvision's are.
+
+    An image is a `(3, H, W)` RGB tensor in [0, 1]. It is normalised and padded, but not resized.
+    Boxes are `xyxy` pixels, and labels run from 0, with no background class.
+
+    Attributes:
+        name, num_classes, options: `create_model(name, num_classes, **options)` rebuilds it.
+        needs_masks: Whether targets must have `masks`.
+    """
+
+    backbone_strides: ClassVar[tuple[int, ...]] = (8, 16, 32)
+    freezing: ClassVar[Freezing] = Freezing()
+    size_multiple: ClassVar[int] = SIZE_MULTIPLE
+    needs_masks: ClassVar[bool] = False
+    # UniHead's options, where this family departs from the tower's own defaults.
+    unihead_defaults: ClassVar[dict[str, Any]] = {}
+
+    name: str
+    options: dict[str, Any]
+
+    def __init__(self, backbone: Backbone, num_classes: int) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.num_classes = num_classes
+
+    def forward(
+        self, images: Sequence[Tensor], targets: Sequence[Target] | None = None
+    ) -> Losses | list[Detections]:
+        """In training, the weighted losses. In eval mode, each image's detections, best first."""
+        batch = self.pack(images)
+        if not self.training:
+            return self.detections(batch)
+        check_targets(targets, batch, self.needs_masks)
+        assert targets is not None
+        objects = Objects.pack(targets, self.num_classes, batch.pixels.device)
+        return self.losses(batch, objects, targets)
+
+    def detect(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """One image's boxes, scores and labels: tensors in and out, for export."""
+        (found,) = self.detections(self.pack([image]))
+        return found["boxes"], found["scores"], found["labels"]
+
+    def pack(self, images: Sequence[Tensor]) -> ImageBatch:
+        """Checks, normalises and pads images, in the type of the weights."""
+        multiple = max(self.size_multiple, self.backbone.size_multiple)
+        dtype = next(self.backbone.parameters()).dtype
+        return ImageBatch.pack(images, self.backbone.normalization, multiple, dtype)
+
+    def predict(self, batch: ImageBatch) -> Any:
+        """The network's raw outputs, before any assignment or post-processing."""
+        raise NotImplementedError
+
+    def losses(self, batch: ImageBatch, objects: Objects, targets: Sequence[Target]) -> Losses:
+        """The weighted losses, in float32."""
+        raise NotImplementedError
+
+    def detections(self, batch: ImageBatch) -> list[Detections]:
+        """Each image's detections, in float32."""
+        raise NotImplementedError
+
+
+def full_precision(tensor: Tensor) -> torch.autocast:
+    """Suspends autocast on this tensor's device."""
+    return torch.autocast(tensor.device.type, enabled=False)

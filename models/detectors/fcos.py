@@ -1,0 +1,29 @@
+"""FCOS: no anchors, centre sampling, focal, GIoU and centerness losses."""
+
+from torch import Tensor
+
+from unihead_models.anchors import Grid
+from unihead_models.assigners import assign_fcos
+from unihead_models.backbones import Freezing
+from unihead_models.boxes import from_distances
+from unihead_models.detectors.base import Losses
+from unihead_models.detectors.centerness import CenternessDetector
+from unihead_models.detectors.one_stage import Predictions
+from unihead_models.inputs import Objects
+
+
+class FCOS(CenternessDetector):
+    """Tian et al., "FCOS: Fully Convolutional One-Stage Object Detection"."""
+
+    freezing = Freezing(norm_affine=True)
+    point_offset = 0.5
+    relu_before_p7 = True
+    box_weight = 1.0
+    least_box_divisor = 1e-6
+
+    def decode(self, regression: Tensor, grid: Grid) -> Tensor:
+        return from_distances(regression.clamp(min=0) * grid.strides, grid.points)
+
+    def loss(self, predictions: Predictions, grid: Grid, objects: Objects) -> Losses:
+        assigned = assign_fcos(grid, objects)
+        return self.assigned_loss(predictions, grid, assigned, assigned.positive.sum().float())

@@ -1,0 +1,203 @@
+"""TSST: two-stage Deformable DETR, with its last decoder layers split by task."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from unihead_models.backbones import Backbone, Freezing
+from unihead_models.boxes import clip, from_centres
+from unihead_models.detectors.base import Detector, Losses, full_precision
+from unihead_models.inputs import ImageBatch, Objects, Target, constant
+from unihead_models.layers import WIDTH, conv_block, flatten_levels
+from unihead_models.losses import mean_over_processes
+from unihead_models.postprocess import Detections, best_pairs, gather_boxes
+from unihead_models.transformer.geometry import TokenLayout, sine_code
+from unihead_models.transformer.layers import (
+    LEVELS,
+    DecoderLayer,
+    EncoderLayer,
+    Predictor,
+    logit,
+    xavier,
+)
+from unihead_models.transformer.set_loss import set_losses
+
+QUERIES = 300
+_ENCODER_LAYERS = 6
+
+
+@dataclass(frozen=True)
+class SetPredictions:
+    """Float32 logits, and `(centre, size)` boxes over each image's size."""
+
+    logits: Tensor  # (outputs, B, N, classes)
+    boxes: Tensor  # (outputs, B, N, 4)
+
+
+class TSST(Detector):
+    """The Task Specific Split Transformer.
+
+    Args:
+        num_shared: Decoder layers that serve both tasks.
+        num_split: The layers of the class decoder, and of the box decoder, that follow them.
+        wiring: With `"paper"`, each layer refines the boxes of the one before. With `"released"`,
+            every output corrects the proposals, and only the box decoder moves its references.
+        dropout: In the encoder and the decoders.
+    """
+
+    freezing = Freezing(early_stages=False, norm_affine=True)
+    size_multiple = 1
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        num_classes: int,
+        *,
+        num_shared: int = 3,
+        num_split: int = 3,
+        wiring: str = "released",
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__(backbone, num_classes)
+        if min(num_shared, num_split) < 0 or num_shared + num_split == 0:
+            raise ValueError(
+                "num_shared and num_split must be at least 0, and not both 0; "
+                f"got {num_shared} and {num_split}"
+            )
+        if wiring not in ("released", "paper"):
+            raise ValueError(f"wiring must be 'released' or 'paper'; got {wiring!r}")
+        self.wiring = wiring
+        self.neck = nn.ModuleList(conv_block(c, 1, norm=True, bias=True) for c in backbone.channels)
+        self.neck.append(conv_block(backbone.channels[-1], 3, stride=2, norm=True, bias=True))
+        self.level_embed = nn.Parameter(torch.randn(LEVELS, WIDTH))
+        self.encoder = nn.ModuleList(EncoderLayer(dropout) for _ in range(_ENCODER_LAYERS))
+        self.token_projection = _normed_linear(WIDTH)
+        self.query_projection = _normed_linear(2 * WIDTH)
+        self.shared_decoder = nn.ModuleList(DecoderLayer(dropout) for _ in range(num_shared))
+        self.class_decoder = nn.ModuleList(DecoderLayer(dropout) for _ in range(num_split))
+        self.box_decoder = nn.ModuleList(DecoderLayer(dropout) for _ in range(num_split))
+        # One for each decoder output, and a last one for the encoder's tokens.
+        first = Predictor(num_classes)
+        self.predictors = nn.ModuleList(
+            copy.deepcopy(first) for _ in range(num_shared + num_split + 1)
+        )
+
+    def _predictor(self, index: int) -> Predictor:
+        predictor = self.predictors[index]
+        assert isinstance(predictor, Predictor)
+        return predictor
+
+    def encode(self, batch: ImageBatch) -> tuple[Tensor, TokenLayout]:
+        """The `(B, S, WIDTH)` memory."""
+        maps = self.backbone(batch.pixels)
+        levels = [project(x) for project, x in zip(self.neck, [*maps, maps[-1]], strict=True)]
+        layout = TokenLayout(levels, batch)
+        memory = flatten_levels(levels, WIDTH)
+        position = layout.position_code(self.level_embed)
+        references = layout.on_each_level(layout.centres)
+        for layer in self.encoder:
+            memory = layer(memory, position, references, memory, layout)
+        return memory, layout
+
+    def propose(self, memory: Tensor, layout: TokenLayout) -> SetPredictions:
+        """A class and a box from every token."""
+        priors = layout.priors()
+        # This covers the padding too, whose centres lie beyond 1.
+        unusable = ((priors <= 0.01) | (priors >= 0.99)).any(-1, keepdim=True)
+        tokens = self.token_projection(memory.masked_fill(unusable, 0))
+        predictor = self._predictor(-1)
+        boxes = predictor.boxes(tokens, logit(priors).masked_fill(unusable, math.inf))
+        return SetPredictions(predictor.logits(tokens)[None], boxes[None])
+
+    def decode(self, proposals: Tensor, memory: Tensor, layout: TokenLayout) -> SetPredictions:
+        """Every decoder output, for one query on each `(B, N, 4)` proposal."""
+        code = sine_code(proposals).flatten(2).to(self.level_embed.dtype)
+        position, class_x = self.query_projection(code).chunk(2, -1)
+        box_x, class_references, box_references = class_x, proposals, proposals
+        logits, boxes = [], []
+
+        def run(layer: nn.Module, x: Tensor, references: Tensor) -> Tensor:
+            return layer(x, position, layout.on_each_level(references), memory, layout)
+
+        def predict() -> Tensor:
+            """Adds an output, and returns the boxes that the next layer starts from."""
+            predictor = self._predictor(len(logits))
+            start = box_references if self.wiring == "paper" else proposals
+            logits.append(predictor.logits(class_x))
+            boxes.append(predictor.boxes(box_x, logit(start)))
+            return boxes[-1].detach() if self.wiring == "paper" else box_references
+
+        for layer in self.shared_decoder:
+            class_x = box_x = run(layer, box_x, box_references)
+            class_references = box_references = predict()
+        for index, layers in enumerate(zip(self.class_decoder, self.box_decoder, strict=True)):
+            class_x = run(layers[0], class_x, class_references)
+            box_x = run(layers[1], box_x, box_references)
+            box_references = predict()
+            if self.wiring == "released":
+                # The released code counts from 0 again here, and so borrows an earlier predictor.
+                box_references = self._predictor(index).boxes(box_x, logit(box_references)).detach()
+        return SetPredictions(torch.stack(logits), torch.stack(boxes))
+
+    def predict(self, batch: ImageBatch) -> tuple[SetPredictions, SetPredictions]:
+        """The predictions of the decoder's queries, and of the encoder's tokens."""
+        memory, layout = self.encode(batch)
+        tokens = self.propose(memory, layout)
+        best = tokens.logits[0, :, :, 0].topk(torch.sym_min(QUERIES, memory.shape[1])).indices
+        return self.decode(gather_boxes(tokens.boxes[0].detach(), best), memory, layout), tokens
+
+    def losses(self, batch: ImageBatch, objects: Objects, targets: Sequence[Target]) -> Losses:
+        queries, tokens = self.predict(batch)
+        objects = replace(objects, boxes=objects.boxes / batch.extents.repeat(1, 2)[:, None])
+        classless = replace(objects, labels=torch.zeros_like(objects.labels))
+        count = constant(sum(objects.counts), batch.extents.device)
+        count = mean_over_processes(count).clamp(min=1)
+        with full_precision(batch.pixels):
+            decoder = set_losses(queries.logits, queries.boxes, objects)
+            encoder = set_losses(tokens.logits, tokens.boxes, classless)
+        suffixes = [*(f"_{index}" for index in range(len(queries.logits) - 1)), "", "_enc"]
+        losses = {}
+        for name in decoder:
+            values = torch.cat([decoder[name], encoder[name]]) / count
+            losses |= {name + suffix: x for suffix, x in zip(suffixes, values, strict=True)}
+        return losses
+
+    def detections(self, batch: ImageBatch) -> list[Detections]:
+        queries, _ = self.predict(batch)
+        scores, index, labels = best_pairs(queries.logits[-1], QUERIES)
+        boxes = from_centres(*gather_boxes(queries.boxes[-1], index).chunk(2, -1))
+        boxes = clip(boxes * batch.extents.repeat(1, 2)[:, None], batch.extents)
+        return [
+            {"boxes": boxes[image], "scores": scores[image], "labels": labels[image]}
+            for image in range(len(boxes))
+        ]
+
+
+class DeformableDETR(TSST):
+    """Zhu et al., "Deformable DETR", in two stages with box refinement: TSST with no split."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        num_classes: int,
+        *,
+        num_shared: int = 6,
+        wiring: str = "paper",
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__(
+            backbone,
+            num_classes,
+            num_shared=num_shared,
+            num_split=0,
+            wiring=wiring,
+            dropout=dropout,
+        )
+
+
+def _normed_linear(width: int) -> nn.Sequential:
+    return nn.Sequential(xavier(nn.Linear(width, width)), nn.LayerNorm(width))

@@ -1,0 +1,115 @@
+"""Detectors by name."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+
+from unihead_models.backbones import BACKBONES, BackboneOptions, create_backbone, is_backbone
+from unihead_models.detectors.atss import ATSS
+from unihead_models.detectors.base import Detector
+from unihead_models.detectors.fcos import FCOS
+from unihead_models.detectors.freeanchor import FreeAnchor
+from unihead_models.detectors.gfl import GFL, GFLv2
+from unihead_models.detectors.rcnn import FasterRCNN, MaskRCNN
+from unihead_models.detectors.reppoints import RepPoints
+from unihead_models.detectors.retinanet import RetinaNet
+from unihead_models.detectors.tsst import TSST, DeformableDETR
+from unihead_models.errors import UserError
+from unihead_ops.nn import UniHead
+
+FAMILIES: dict[str, Any] = {
+    "retinanet": RetinaNet,
+    "freeanchor": FreeAnchor,
+    "fcos": FCOS,
+    "atss": ATSS,
+    "gfl": GFL,
+    "gflv2": GFLv2,
+    "reppoints": RepPoints,
+    "faster_rcnn": FasterRCNN,
+    "mask_rcnn": MaskRCNN,
+    "tsst": TSST,
+    "deformable_detr": DeformableDETR,
+}
+
+
+class ModelName(NamedTuple):
+    """The parts of a name such as `atss_unihead_r50`."""
+
+    family: str
+    unihead: bool
+    backbone: str
+
+
+def _takes_tower(family: str) -> bool:
+    return not issubclass(FAMILIES[family], TSST)
+
+
+def list_models() -> list[str]:
+    """The names that `create_model` takes. It also takes a timm name in place of the backbone."""
+    return [
+        f"{family}{head}_{backbone}"
+        for family in FAMILIES
+        for head in (("_unihead", "") if _takes_tower(family) else ("",))
+        for backbone in BACKBONES
+    ]
+
+
+def parse_name(name: str) -> ModelName:
+    """Splits a model's name, or raises an error that says how names are formed."""
+    for family in FAMILIES:
+        if name.startswith(f"{family}_"):
+            rest = name.removeprefix(f"{family}_")
+            unihead = _takes_tower(family) and rest.startswith("unihead_")
+            backbone = rest.removeprefix("unihead_") if unihead else rest
+            if is_backbone(backbone):
+                return ModelName(family, unihead, backbone)
+    raise UserError(
+        f"unknown model {name!r}. A name is FAMILY_unihead_BACKBONE, or FAMILY_BACKBONE for the "
+        f"baseline head, TSST and Deformable DETR. Families: {', '.join(FAMILIES)}. "
+        f"Backbones: {', '.join(BACKBONES)}, or one of timm's"
+    )
+
+
+def create_model(
+    name: str, num_classes: int = 80, pretrained_backbone: bool = False, **options: Any
+) -> Detector:
+    """Builds a detector, in training mode.
+
+    Args:
+        name: One of `list_models()`.
+        num_classes: With no background class.
+        pretrained_backbone: Fetch timm's ImageNet weights. Nothing else reaches the network.
+        options: The keywords of `BackboneOptions`, and those of `UniHead` or `TSST`.
+    """
+    family, unihead, backbone_name = parse_name(name)
+    if not isinstance(num_classes, int) or num_classes < 1:
+        raise UserError(f"num_classes must be a whole number of at least 1; got {num_classes!r}")
+    kind = FAMILIES[family]
+    for_backbone, for_head = _keywords(BackboneOptions), _keywords(UniHead if unihead else kind)
+    if unknown := sorted(options.keys() - {*for_backbone, *for_head}):
+        known = ", ".join(for_head + for_backbone)
+        raise TypeError(f"{name} has no option {', '.join(unknown)}; its options are {known}")
+
+    backbone_options = BackboneOptions(**{k: options[k] for k in for_backbone if k in options})
+    head_options = {key: options[key] for key in for_head if key in options}
+    backbone = create_backbone(
+        backbone_name, kind.backbone_strides, kind.freezing, backbone_options, pretrained_backbone
+    )
+    if _takes_tower(family):
+        tower = UniHead(**kind.unihead_defaults | head_options) if unihead else None
+        model = kind(backbone, num_classes, tower)
+    else:
+        model = kind(backbone, num_classes, **head_options)
+    model.name, model.options = name, options
+    for module in model.modules():
+        # Otherwise every call would reorder the weights to match its channels-last input.
+        if isinstance(module, torch.nn.Conv2d) and module.groups != module.in_channels:
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
+
+
+def _keywords(builder: type) -> list[str]:
+    """The optional arguments of a class. A tower's width is the detector's to choose."""
+    arguments = inspect.signature(builder).parameters.values()
+    return [a.name for a in arguments if a.default is not a.empty and a.name != "channels"]

@@ -1,0 +1,61 @@
+"""DETR's loss: match predictions to objects one to one, then score the pairs."""
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from unihead_models.boxes import centres, from_centres, sizes
+from unihead_models.inputs import Objects
+from unihead_models.losses import focal_background_loss, focal_gain, giou_loss
+
+_WEIGHTS = {"loss_ce": 2.0, "loss_bbox": 5.0, "loss_giou": 2.0}
+
+
+def _pair_losses(logits: Tensor, boxes: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """What pairing a prediction with an object adds to each loss. Their sum is the matching cost.
+
+    `logits` are those of the object's class, `boxes` are `(centre, size)`, and `targets` `xyxy`.
+    """
+    centred = torch.cat([centres(targets), sizes(targets)], -1)
+    losses = {
+        "loss_ce": focal_gain(logits),
+        "loss_bbox": (boxes - centred).abs().sum(-1),
+        "loss_giou": giou_loss(from_centres(*boxes.chunk(2, -1)), targets),
+    }
+    return {name: _WEIGHTS[name] * loss for name, loss in losses.items()}
+
+
+@torch.no_grad()
+def match(logits: Tensor, boxes: Tensor, objects: Objects) -> Tensor:
+    """`(outputs, B, G)`: each object's query by the Hungarian method, or -1 if it has none."""
+    outputs, images, queries, _ = logits.shape
+    costs = []
+    for chunk in objects.chunks(outputs * queries):
+        own = logits.transpose(2, 3).take_along_dim(objects.labels[None, :, chunk, None], 2)
+        pairs = _pair_losses(own, boxes[:, :, None], objects.boxes[:, chunk, None])
+        # SciPy refuses NaN. A diverged model must get as far as its NaN loss.
+        costs.append(torch.stack([*pairs.values()]).sum(0).nan_to_num_(0, 0, 0).cpu())
+    cost = torch.cat(costs, 2).numpy()
+    matched = np.full(cost.shape[:3], -1)
+    for output, image in np.ndindex(outputs, images):
+        rows, columns = linear_sum_assignment(cost[output, image, : objects.counts[image]])
+        matched[output, image, rows] = columns
+    return torch.from_numpy(matched).to(logits.device, non_blocking=True)
+
+
+def set_losses(logits: Tensor, boxes: Tensor, objects: Objects) -> dict[str, Tensor]:
+    """The weighted losses of several outputs, summed over the batch: each is `(outputs,)`.
+
+    Args:
+        logits: `(outputs, B, queries, classes)`.
+        boxes: `(outputs, B, queries, 4)`, as `(centre, size)` over the image's size.
+        objects: With `xyxy` boxes over the image's size.
+    """
+    matched = match(logits, boxes, objects)
+    query = matched.clamp(min=0)
+    own = logits.flatten(2).gather(2, query * logits.shape[-1] + objects.labels)
+    pairs = _pair_losses(own, boxes.take_along_dim(query[..., None], 2), objects.boxes)
+    losses = {name: (loss * (matched >= 0)).sum((1, 2)) for name, loss in pairs.items()}
+    losses["loss_ce"] += _WEIGHTS["loss_ce"] * focal_background_loss(logits).sum((1, 2))
+    return losses
