@@ -1,0 +1,121 @@
+"""`unihead data`: what a data set holds, what is wrong with it, and a sheet of samples."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from unihead_models.data.dataset import DetectionDataset
+from unihead_models.data.images import read_image
+from unihead_models.data.layouts import WHOLE, Layout
+from unihead_models.drawing import draw_objects, save_image
+from unihead_models.errors import UserError
+from unihead_models.terminal import progress_bar, show, show_table
+
+_SHEET_COLUMNS, _SHEET_SAMPLES, _CELL, _GAP = 4, 12, 440, 6
+_MAX_ERRORS = 20  # for each split
+
+
+def summarise(layout: Layout, decode: bool) -> dict[str, Any]:
+    """Count each split, and check its images: wholly if `decode`, or else by their headers.
+
+    `problems` are what training works around, and `errors` are what would stop it.
+    """
+    summary: dict[str, Any] = {"found": str(layout), "splits": {}, "problems": [], "errors": []}
+    if not layout.resolve("val") and not any(name.startswith("val") for name in layout.splits):
+        summary["problems"].append("With no validation split, training holds out a fixed fifth.")
+    decoded: set[str] = set()
+    for name in _distinct_splits(layout):
+        try:
+            dataset = layout.load(name)
+            summary["splits"][name] = _counts(dataset)
+            summary["problems"] += [f"{name}: {problem}" for problem in dataset.problems()]
+            if decode:
+                summary["errors"] += _decoding_errors(dataset, decoded)
+            else:
+                dataset.check_headers()
+        except UserError as error:
+            if str(error) not in summary["errors"]:
+                summary["errors"].append(str(error))
+    return summary
+
+
+def show_summary(summary: dict[str, Any]) -> None:
+    """Print the result of `summarise`."""
+    show(f"Found {summary['found']}.")
+    if splits := summary["splits"]:
+        keys = ("images", "images_without_objects", "objects", "crowd", "difficult", "masks")
+        header = ("split", "images", "empty", "objects", "crowd", "difficult", "masks")
+        show_table(header, [(name, *(_cell(s[key]) for key in keys)) for name, s in splits.items()])
+        classes = dict.fromkeys(name for split in splits.values() for name in split["classes"])
+        rows = [(c, *(_cell(s["classes"].get(c, 0)) for s in splits.values())) for c in classes]
+        show_table(("class", *splits), rows)
+    for line in summary["problems"]:
+        show(line)
+    for line in summary["errors"]:
+        show(f"Error: {line}")
+
+
+def draw_sheet(dataset: DetectionDataset, path: Path) -> None:
+    """Draw evenly spaced images of a split, with the objects that training would use."""
+    count = min(len(dataset), _SHEET_SAMPLES)
+    pictures = [_sample(dataset, i) for i in np.linspace(0, len(dataset) - 1, count, dtype=int)]
+    width, height = (max(picture.size[axis] for picture in pictures) + _GAP for axis in (0, 1))
+    columns = min(count, _SHEET_COLUMNS)
+    sheet = Image.new("RGB", (columns * width, math.ceil(count / columns) * height), "white")
+    for position, picture in enumerate(pictures):
+        row, column = divmod(position, columns)
+        sheet.paste(picture, (column * width + _GAP // 2, row * height + _GAP // 2))
+    save_image(sheet, path)
+
+
+def _distinct_splits(layout: Layout) -> list[str]:
+    return [name for name in layout.splits if name != WHOLE] or [WHOLE]
+
+
+def _counts(dataset: DetectionDataset) -> dict[str, Any]:
+    used = (dataset.trained_on[dataset.objects_of(index)].any() for index in range(len(dataset)))
+    return {
+        "images": len(dataset),
+        "images_without_objects": len(dataset) - int(sum(used)),
+        "objects": int(dataset.trained_on.sum()),
+        "crowd": int(dataset.crowd.sum()),
+        "difficult": int(dataset.difficult.sum()),
+        "masks": dataset.has_masks,
+        "classes": dict(zip(dataset.classes, dataset.class_counts(), strict=True)),
+    }
+
+
+def _decoding_errors(dataset: DetectionDataset, decoded: set[str]) -> list[str]:
+    errors = []
+    with progress_bar() as progress:
+        for index in progress.track(range(len(dataset)), description="Checking images"):
+            if (file := dataset.files[index]) in decoded:
+                continue
+            decoded.add(file)
+            try:
+                dataset.pixels(index)
+                dataset.target(index)
+            except UserError as error:
+                errors.append(str(error))
+    if len(errors) > _MAX_ERRORS:
+        errors[_MAX_ERRORS:] = [f"{len(errors) - _MAX_ERRORS:,} more bad images in {dataset.name}."]
+    return errors
+
+
+def _cell(value: int | bool) -> str:
+    return ("no", "yes")[value] if isinstance(value, bool) else f"{value:,}"
+
+
+def _sample(dataset: DetectionDataset, index: int) -> Image.Image:
+    image = read_image(dataset.files[index], dataset.size(index))
+    small = ImageOps.contain(image, (_CELL, _CELL))
+    target = dataset.target(index)
+    boxes = (target["boxes"] * (small.width / image.width)).tolist()
+    labels = target["labels"].tolist()
+    masks = [
+        np.array(Image.fromarray(m.numpy()).resize(small.size)) for m in target.get("masks", ())
+    ]
+    return draw_objects(small, boxes, labels, [dataset.classes[label] for label in labels], masks)

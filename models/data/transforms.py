@@ -1,0 +1,97 @@
+"""Resizing, and the random changes that training makes to an image and its objects."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import Literal
+
+from torch import Tensor
+from torchvision.transforms.v2 import InterpolationMode, functional
+
+from unihead_models.data.dataset import Target
+
+Scaling = Literal["fixed", "multiscale", "crop"]
+
+_MIN_BOX_SIDE = 1e-2  # Pixels. Rounding could turn a thinner box inside out.
+
+
+def resize_image(image: Tensor, short: int, long: int | None) -> Tensor:
+    """Scale an image's short side to `short`, or by less if its long side would pass `long`."""
+    sides = image.shape[-2:]
+    scale = short / min(sides)
+    if long is not None:
+        scale = min(scale, long / max(sides))
+    return functional.resize(image, [max(1, round(side * scale)) for side in sides])
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """A random flip and a resize. Sizes below are for a short side of 800, and scale with it.
+
+    - "fixed" resizes to `image_size`.
+    - "multiscale" draws the short side from 480 to 960.
+    - "crop" draws it from 480 to 800 in steps of 32. Half of the time, it first resizes to 400,
+      500 or 600 and crops sides of 384 to 600.
+    """
+
+    image_size: tuple[int, int]
+    scaling: Scaling = "fixed"
+
+    def __call__(self, image: Tensor, target: Target, random: Random) -> tuple[Tensor, Target]:
+        short, long = self.image_size
+
+        def scaled(pixels: int) -> int:
+            return max(1, round(pixels * short / 800))
+
+        side = 800
+        if self.scaling == "multiscale":
+            side = random.randint(480, 960)
+        elif self.scaling == "crop":
+            side = random.randrange(480, 801, 32)
+            if random.random() < 0.5:
+                image, target = _resize(image, target, scaled(random.choice((400, 500, 600))), None)
+                sides = scaled(random.randint(384, 600)), scaled(random.randint(384, 600))
+                image, target = _crop(image, target, sides, random)
+        image, target = _resize(image, target, scaled(side), long)
+        if random.random() < 0.5:
+            image, target = _flip(image, target)
+        boxes = target["boxes"]
+        keep = (boxes[:, 2:] - boxes[:, :2] > _MIN_BOX_SIDE).all(dim=1)
+        return image, {key: value[keep] for key, value in target.items()}
+
+
+def _resize(image: Tensor, target: Target, short: int, long: int | None) -> tuple[Tensor, Target]:
+    resized = resize_image(image, short, long)
+    height, width = resized.shape[-2:]
+    boxes, _ = functional.resize_bounding_boxes(target["boxes"], image.shape[-2:], [height, width])
+    target = {**target, "boxes": boxes}
+    if "masks" in target:
+        masks = target["masks"]
+        target["masks"] = (
+            functional.resize(masks, [height, width], InterpolationMode.NEAREST_EXACT)
+            if len(masks)
+            else masks.new_zeros(0, height, width)
+        )
+    return resized, target
+
+
+def _crop(
+    image: Tensor, target: Target, sides: tuple[int, int], random: Random
+) -> tuple[Tensor, Target]:
+    height, width = min(sides[0], image.shape[-2]), min(sides[1], image.shape[-1])
+    top = random.randint(0, image.shape[-2] - height)
+    left = random.randint(0, image.shape[-1] - width)
+    window = (..., slice(top, top + height), slice(left, left + width))
+    boxes = target["boxes"] - target["boxes"].new_tensor([left, top] * 2)
+    target = {**target, "boxes": boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))}
+    if "masks" in target:
+        target["masks"] = target["masks"][window]
+    return image[window], target
+
+
+def _flip(image: Tensor, target: Target) -> tuple[Tensor, Target]:
+    boxes = target["boxes"].clone()
+    boxes[:, [0, 2]] = image.shape[-1] - boxes[:, [2, 0]]
+    target = {**target, "boxes": boxes}
+    if "masks" in target:
+        target["masks"] = target["masks"].flip(-1)
+    return image.flip(-1), target

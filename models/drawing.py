@@ -1,0 +1,95 @@
+"""Pictures of boxes and masks, and what the plots share."""
+
+import io
+import os
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from PIL import Image, ImageColor, ImageDraw, ImageFont
+
+from unihead_models.errors import UserError
+from unihead_models.files import write_bytes
+from unihead_models.terminal import printable
+
+_GOLDEN_ANGLE = 137.508  # Degrees of hue between classes, which keeps any few far apart.
+_MASK_OPACITY = 0.4
+
+
+def draw_objects(
+    image: Image.Image,
+    boxes: Sequence[Sequence[float]],
+    labels: Sequence[int],
+    captions: Sequence[str],
+    masks: Sequence[np.ndarray] = (),
+) -> Image.Image:
+    """Return a copy of an RGB image with captioned xyxy boxes, the first of them on top."""
+    image = image.copy()
+    for mask, label in zip(masks, labels, strict=False):
+        opacity = Image.fromarray((mask * (255 * _MASK_OPACITY)).astype(np.uint8))
+        image.paste(_colour(label), mask=opacity)
+
+    canvas = ImageDraw.Draw(image)
+    font = _font(max(9, round(max(image.size) / 50)))
+    objects = list(zip(boxes, labels, captions, strict=True))[::-1]
+    for box, label, _ in objects:
+        canvas.rectangle(box, outline=_colour(label), width=max(1, round(max(image.size) / 350)))
+    height = sum(font.getmetrics())
+    for box, label, caption in objects:
+        text = printable(caption)
+        width = font.getlength(text) + 2
+        left, top = max(0, min(box[0], image.width - width)), max(0, box[1] - height)
+        canvas.rectangle((left, top, left + width, top + height), fill=_colour(label))
+        canvas.text((left + 1, top), text, fill="black", font=font)
+    return image
+
+
+def save_image(image: Image.Image, path: Path) -> None:
+    """Write a picture in the format that its suffix names."""
+    image_format = Image.registered_extensions().get(path.suffix.lower())
+    if image_format not in Image.SAVE:
+        raise UserError(f"Cannot write {path}: use a suffix such as .png or .jpg.")
+    contents = io.BytesIO()
+    image.save(contents, image_format, **({"quality": 92} if image_format == "JPEG" else {}))
+    write_bytes(path, contents.getbuffer())
+
+
+def check_plot_path(path: Path) -> None:
+    """Raise unless a path's suffix names a format for plots."""
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".svg", ".pdf"):
+        raise UserError(f"Cannot write {path}: a plot is a .png, .jpg, .svg or .pdf file.")
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    """Write a plot in the format that its suffix names."""
+    check_plot_path(path)
+    contents = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure.savefig(contents, format=path.suffix[1:].lower(), dpi=110)
+    write_bytes(path, contents.getbuffer())
+
+
+def name_font(size: int) -> FontProperties:
+    """Return the font for class names in a plot."""
+    return FontProperties(fname=str(_font(size).path), size=size)
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    return ImageColor.getrgb(f"hsv({(label * _GOLDEN_ANGLE + 50) % 360:.0f},70%,100%)")
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """DejaVu Sans, which matplotlib ships, unless UNIHEAD_FONT names a file for other scripts."""
+    default = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
+    path = os.environ.get("UNIHEAD_FONT") or str(default)
+    try:
+        return ImageFont.truetype(path, size)
+    except OSError as error:
+        raise UserError(f"UNIHEAD_FONT is {path}, which is not a font file.") from error

@@ -1,0 +1,54 @@
+"""Reading and writing whole files, with errors that name them."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from unihead_models.errors import UserError
+
+MAX_JSON_BYTES = 4 << 30
+PARTIAL_SUFFIX = ".partial"
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Return a file's contents, unless it is larger than `limit` bytes."""
+    try:
+        if path.stat().st_size > limit:
+            raise UserError(f"{path} is larger than the limit of {limit >> 20:,} MiB.")
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_json(path: Path) -> Any:
+    """Parse a JSON file."""
+    contents = read_bytes(path, MAX_JSON_BYTES)
+    try:
+        return json.loads(contents)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from error
+
+
+def write_bytes(path: Path, contents: bytes | memoryview) -> None:
+    """Replace a file in one step, so that a kill or a full disk leaves the old one whole."""
+    if path.exists() and not path.is_file():
+        raise UserError(f"Cannot write {path}: it exists, and is not a regular file.")
+    partial = path.with_name(f".{path.name[:40]}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(contents)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def write_json(path: Path, value: Any, indent: int | None = None) -> None:
+    """Write `value` as a JSON file, in one step."""
+    write_bytes(path, f"{json.dumps(value, indent=indent)}\n".encode())

@@ -1,0 +1,113 @@
+import re
+
+import pytest
+
+from tests.models.samples import CLASSES, OBJECTS, contents, real_data, voc_xml, write_voc
+from unihead_models.data import load_dataset
+from unihead_models.errors import UserError
+
+PART = (
+    "<part><name>head</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>3</xmax><ymax>3</ymax>"
+    "</bndbox></part>"
+)
+HARMLESS_EDITS = {
+    "none": str,
+    "decimals": lambda xml: re.sub(r">(\d+)<", r">\1.0<", xml),
+    "parts": lambda xml: xml.replace("<object>", f"<object>{PART}"),
+    "no difficult": lambda xml: xml.replace("<difficult>0</difficult>", ""),
+    "empty difficult": lambda xml: xml.replace("<difficult>0</difficult>", "<difficult/>"),
+    "no size": lambda xml: re.sub("<size>.*</size>", "", xml),
+    "zero size": lambda xml: re.sub(r"(width|height)>\d+", r"\1>0", xml),
+    "another image's filename": lambda xml: re.sub(r"im\d\.png", "im1.png", xml),
+    "spaces": lambda xml: re.sub(r">([^<]+)<", r">\n  \1 <", xml),
+    "byte-order mark": lambda xml: f'\ufeff<?xml version="1.0" encoding="utf-8"?>\r\n{xml}',
+}
+
+
+@pytest.mark.parametrize("edit", HARMLESS_EDITS)
+def test_files_as_tools_write_them(tmp_path, edit):
+    dataset = load_dataset(write_voc(tmp_path, HARMLESS_EDITS[edit]), "train")
+    assert (dataset.classes, contents(dataset)) == (CLASSES, OBJECTS)
+
+
+def test_fractional_coordinates_are_kept(tmp_path):
+    write_voc(tmp_path, lambda xml: xml.replace("<xmin>8<", "<xmin>8.75<"))
+    assert contents(load_dataset(tmp_path, "train"))[1] == [(1, [8.75, 8, 40, 28])]
+
+
+def test_untidy_split_lists(tmp_path):
+    lists = write_voc(tmp_path) / "ImageSets" / "Main"
+    text = "\ufeffim0\r\n\r\n im1 \r\nim2.png\r\nJPEGImages\\im3.png\r\nim4\r\nim4\r\n\r\n"
+    (lists / "train.txt").write_bytes(text.encode())
+    (lists / "cat_train.txt").write_text("im0  1\nim1 -1\n")
+    assert contents(load_dataset(tmp_path, "train")) == OBJECTS
+
+
+def test_spaces_scripts_and_capitals_in_names(tmp_path):
+    write_voc(tmp_path, classes=["γάτα", "狗"])
+    (tmp_path / "JPEGImages/im1.png").rename(tmp_path / "JPEGImages/写真 v1.2.PNG")
+    (tmp_path / "Annotations/im1.xml").rename(tmp_path / "Annotations/写真 v1.2.XML")
+    (tmp_path / "ImageSets/Main/val.txt").write_text("写真 v1.2\n", encoding="utf-8")
+    (tmp_path / "ImageSets/Main/train.txt").write_text("im0\n")
+    dataset = load_dataset(tmp_path, "val")
+    assert (dataset.classes, contents(dataset)) == (["γάτα", "狗"], [OBJECTS[1]])
+
+
+def test_every_split_has_the_same_sorted_classes(tmp_path):
+    write_voc(tmp_path, classes=["zebra", "ant"])
+    (tmp_path / "ImageSets/Main/val.txt").write_text("im3\n")
+    dataset = load_dataset(tmp_path, "val")
+    assert (dataset.classes, dataset[0][1]["labels"].tolist()) == (["ant", "zebra"], [1])
+
+
+def test_difficult_objects_are_not_trained_on(tmp_path):
+    write_voc(tmp_path, lambda xml: xml.replace("dog</name><difficult>0", "dog</name><difficult>1"))
+    cats = [[found for found in image if found[0] == 0] for image in OBJECTS]
+    assert contents(load_dataset(tmp_path, "train")) == cats
+
+
+ENTITIES = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (voc_xml(1)[:-20], "is not valid Pascal VOC XML"),
+        ("", "is not valid Pascal VOC XML"),
+        ("<svg/>", "outermost element is <svg>"),
+        (voc_xml(1).replace("<xmax>40", "<xmax>4o"), "object 1: its xmax is '4o'"),
+        (voc_xml(1).replace("bndbox", "polygon"), "object 1: it has no <bndbox>"),
+        (voc_xml(1).replace("dog", ""), "object 1: it has no name"),
+        (f'<!DOCTYPE a [<!ENTITY e0 "lol">{ENTITIES}]><annotation>&e12;</annotation>', "DOCTYPE"),
+    ],
+)
+def test_broken_xml_names_the_file(tmp_path, text, message):
+    (write_voc(tmp_path) / "Annotations" / "im1.xml").write_text(text)
+    with pytest.raises(UserError, match=rf"im1\.xml.*{message}"):
+        load_dataset(tmp_path, "train")
+
+
+@pytest.mark.parametrize(
+    ("gone", "message"),
+    [
+        ("JPEGImages/im3.png", r"im3\.xml: its image"),
+        ("Annotations/im3.xml", r"train\.txt, line 4: im3\.xml is not in"),
+    ],
+)
+def test_a_missing_file_is_named(tmp_path, gone, message):
+    (write_voc(tmp_path) / gone).unlink()
+    with pytest.raises(UserError, match=message):
+        load_dataset(tmp_path, "train")
+
+
+def test_a_stale_filename_never_borrows_another_annotations_image(tmp_path):
+    write_voc(tmp_path, HARMLESS_EDITS["another image's filename"])
+    (tmp_path / "JPEGImages" / "im3.png").unlink()
+    with pytest.raises(UserError, match=r"im3\.xml: its image"):
+        load_dataset(tmp_path, "train")
+
+
+def test_bccd():
+    dataset = load_dataset(real_data("bccd"), "train")
+    assert (len(dataset), dataset.classes) == (205, ["Platelets", "RBC", "WBC"])
+    assert "BloodImage_00343.jpg" in dataset.problems()[0]
