@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from unihead_models import data
     from unihead_models.factory import create_model, list_models
+    from unihead_models.inference import predict
     from unihead_models.released import load_released
     from unihead_models.weights import load
 
-__all__ = ["create_model", "data", "list_models", "load", "load_released"]
+__all__ = ["create_model", "data", "list_models", "load", "load_released", "predict"]
 
 _MODULE_OF = {
     "create_model": "factory",
     "list_models": "factory",
     "load": "weights",
     "load_released": "released",
+    "predict": "inference",
 }
 
 

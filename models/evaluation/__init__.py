@@ -1,0 +1,1 @@
+"""Scoring detections by COCO's and Pascal VOC's rules."""

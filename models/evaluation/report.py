@@ -1,0 +1,111 @@
+"""An evaluation's figures, as a dict, as tables and as precision-recall plots."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from unihead_models.data.dataset import DetectionDataset
+from unihead_models.drawing import name_font, save_figure
+from unihead_models.evaluation.coco import CocoScores, score_coco
+from unihead_models.evaluation.voc import score_voc
+from unihead_models.inference import Detections
+from unihead_models.terminal import printable, show, show_table
+
+MAX_PLOTTED_CLASSES = 80
+_PLOTTED_IOUS = {0: "IoU 0.5", 5: "IoU 0.75", 8: "IoU 0.9"}  # By position among COCO's ten.
+_VOC_RULES = ("voc07", "voc12")
+
+
+class Report:
+    """The scores of each image's detections on a data set."""
+
+    def __init__(self, dataset: DetectionDataset, found: Sequence[Detections]) -> None:
+        self._dataset = dataset
+        self._boxes = score_coco(dataset, found, "bbox")
+        with_masks = dataset.has_masks and any(image.masks is not None for image in found)
+        self._masks: CocoScores | None = score_coco(dataset, found, "segm") if with_masks else None
+        self._voc = score_voc(dataset, found) if dataset.format == "VOC" else None
+        scored = dataset.labels[~(dataset.crowd | dataset.difficult)]
+        self._objects = np.bincount(scored, minlength=len(dataset.classes)).tolist()
+
+    def figures(self) -> dict[str, Any]:
+        """Return every score as a fraction, or as None where there was nothing to find."""
+        return {
+            "split": self._dataset.name,
+            "images": len(self._dataset),
+            **self._boxes.summary(),
+            **_prefixed("mask_", self._masks.summary() if self._masks else {}),
+            **self._voc_means(),
+            "per_class": {
+                name: self._class_figures(label) for label, name in enumerate(self._dataset.classes)
+            },
+        }
+
+    def show(self) -> None:
+        """Print the scores of the whole split and of each class."""
+        show(f"Scores on {self._dataset.name}, {len(self._dataset):,} images:")
+        kinds = {"boxes": self._boxes, "masks": self._masks}
+        summaries = {kind: scores.summary() for kind, scores in kinds.items() if scores}
+        columns = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR100")
+        rows = [(kind, *(_cell(row[key]) for key in columns)) for kind, row in summaries.items()]
+        show_table(("COCO", *columns), rows)
+        if means := self._voc_means():
+            old, new = map(_cell, means.values())
+            show(f"Pascal VOC mAP: {old} by the 2007 rule, {new} by the 2012 rule")
+        per_class = [self._class_figures(label) for label in range(len(self._objects))]
+        named = zip(self._dataset.classes, per_class, strict=True)
+        show_table(("class", *per_class[0]), [(n, *map(_cell, row.values())) for n, row in named])
+
+    def plot(self, path: Path) -> None:
+        """Plot the boxes' precision against recall, for all classes and for the commonest each."""
+        curves = self._boxes.curves()
+        present = [label for label in range(curves.shape[2]) if curves[0, 0, label] >= 0]
+        commonest = sorted(present, key=lambda label: -self._objects[label])[:MAX_PLOTTED_CLASSES]
+        panels = [("all classes", present)] if present else []
+        panels += [(self._dataset.classes[label], [label]) for label in sorted(commonest)]
+        columns = max(1, min(len(panels), max(4, math.isqrt(len(panels)))))
+        rows = max(1, math.ceil(len(panels) / columns))
+
+        figure = Figure(figsize=(max(5, 3 * columns), 2.7 * rows + 0.6), layout="constrained")
+        for position, (name, labels) in enumerate(panels, start=1):
+            axes = figure.add_subplot(rows, columns, position, xlim=(0, 1), ylim=(0, 1.02))
+            chosen = curves[..., labels].mean(axis=2)
+            for iou, caption in _PLOTTED_IOUS.items():
+                axes.plot(np.linspace(0, 1, chosen.shape[1]), chosen[iou], label=caption)
+            title = f"{printable(name)[:24]}: AP {chosen.mean():.3f}"
+            axes.set_title(title, parse_math=False, fontproperties=name_font(10))
+            axes.set(xlabel="recall", ylabel="" if (position - 1) % columns else "precision")
+            axes.grid(alpha=0.3)
+            if position == 1:
+                figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        save_figure(figure, path)
+
+    def _voc_means(self) -> dict[str, float | None]:
+        if self._voc is None:
+            return {}
+        scored = [pair for pair in self._voc if pair]
+        means = np.mean(scored, axis=0).tolist() if scored else (None, None)
+        return _prefixed("mAP_", dict(zip(_VOC_RULES, means, strict=True)))
+
+    def _class_figures(self, label: int) -> dict[str, float | None]:
+        figures = {"objects": self._objects[label], **self._boxes.average_precisions(label)}
+        if self._masks:
+            figures["mask_AP"] = self._masks.average_precisions(label)["AP"]
+        if self._voc:
+            pair = self._voc[label] or (None, None)
+            figures |= _prefixed("AP_", dict(zip(_VOC_RULES, pair, strict=True)))
+        return figures
+
+
+def _prefixed(prefix: str, figures: dict[str, float | None]) -> dict[str, float | None]:
+    return {prefix + key: value for key, value in figures.items()}
+
+
+def _cell(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
