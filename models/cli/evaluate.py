@@ -1,0 +1,87 @@
+"""`unihead eval`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from unihead_models.cli.parameters import (
+    DATA_HELP,
+    RUN_HELP,
+    AsJson,
+    Device,
+    ImageSize,
+    ModelOptions,
+    ReleasedModel,
+    open_model,
+    training_data_of,
+)
+from unihead_models.errors import UserError
+from unihead_models.terminal import say
+
+if TYPE_CHECKING:
+    from unihead_models.data import Layout
+
+
+def evaluate(
+    data: Annotated[Path, Option(help=DATA_HELP)],
+    run: Annotated[Path | None, Argument(metavar="RUN", help=RUN_HELP)] = None,
+    split: Annotated[str | None, Option(help="The split to score. The default is val.")] = None,
+    detections: Annotated[
+        Path | None, Option(help="Score this COCO results file, in place of RUN.")
+    ] = None,
+    results: Annotated[
+        Path | None, Option(help="Write a COCO results file, as the test-dev server takes.")
+    ] = None,
+    plot: Annotated[Path | None, Option(help="Write precision-recall plots to this file.")] = None,
+    model: ReleasedModel = None,
+    option: ModelOptions = None,
+    image_size: ImageSize = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Score a detector or a results file by COCO's and Pascal VOC's rules."""
+    if (run is None) == (detections is None):
+        raise UserError("Give either a RUN or --detections RESULTS.json.")
+
+    from unihead_models.data import find_layout
+    from unihead_models.drawing import check_plot_path
+    from unihead_models.evaluation.detect import detect_dataset
+    from unihead_models.evaluation.report import Report
+    from unihead_models.evaluation.results import check_results_path, read_results, write_results
+
+    if plot:
+        check_plot_path(plot)
+    if results:
+        check_results_path(results)
+    layout = find_layout(data)
+    say(f"Found {layout}.")
+    dataset = layout.load(split or _default_split(layout, run))
+    if run:
+        detector = open_model(run, model, option, image_size, device, dataset.classes)
+        found = detect_dataset(detector, dataset)
+    elif detections:
+        found = read_results(detections, dataset)
+    if results:
+        write_results(results, dataset, found)
+        say(f"Wrote {results}.")
+    if not len(dataset.labels):
+        say(f"The split {dataset.name!r} has no labelled objects, so it has no AP.")
+
+    report = Report(dataset, found)
+    if as_json:
+        print(json.dumps(report.figures()))
+    elif len(dataset.labels):
+        report.show()
+    if plot:
+        report.plot(plot)
+        say(f"Wrote {plot}.")
+
+
+def _default_split(layout: "Layout", run: Path | None) -> str:
+    """Score a data set with no splits whole, unless the run was trained on most of it."""
+    from unihead_models.data.layouts import WHOLE
+
+    trained_on_it = run and training_data_of(run) == layout.path.resolve()
+    return WHOLE if WHOLE in layout.splits and not trained_on_it else "val"

@@ -1,0 +1,86 @@
+"""Where and how a run computes: devices, processes, precision and accumulation."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+
+from unihead_models.devices import choose_device, default_workers
+from unihead_models.errors import UserError
+
+_LIGHTNING_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_PIXELS_PER_PASS = 2 * 800 * 1333  # What the papers gave each GPU.
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The choices that a run may change when it resumes."""
+
+    device: str
+    nodes: int
+    processes_per_node: int
+    precision: str
+    workers: int
+    compile: bool
+
+    @classmethod
+    def detect(
+        cls, device: str, processes: int | None, precision: str, workers: int | None, compile: bool
+    ) -> "Machine":
+        """Fill in what the user left open, from the hardware and from torchrun or SLURM."""
+        chosen = choose_device(device)
+        gpus = torch.cuda.device_count() if chosen.type == "cuda" else None
+        nodes, per_node = _launched_processes() or (1, processes or gpus or 1)
+        if gpus is not None and per_node > gpus:
+            raise UserError(f"{per_node} processes need a GPU each, and PyTorch finds {gpus}.")
+        if precision == "auto":
+            # On a CPU the fused kernels compute in float32, and casting only adds to their work.
+            precision = "32"
+            if gpus:
+                precision = "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "16"
+        if precision == "16" and not gpus:
+            raise UserError("--precision 16 needs a CUDA device. Use bf16 or 32.")
+        workers = default_workers(chosen, per_node) if workers is None else workers
+        return cls(chosen.type, nodes, per_node, precision, workers, compile)
+
+    @property
+    def processes(self) -> int:
+        """The number of processes on all nodes."""
+        return self.nodes * self.processes_per_node
+
+    def passes(self, batch_size: int, image_size: tuple[int, int]) -> int:
+        """Return the fewest equal passes that keep a step within the papers' device memory."""
+        share = batch_size // self.processes
+        fit = max(1, _PIXELS_PER_PASS // (image_size[0] * image_size[1]))
+        return next(n for n in range(1, share + 1) if share % n == 0 and share // n <= fit)
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        """Return the arguments of Lightning's `Trainer` that say where it runs."""
+        arguments: dict[str, Any] = {
+            "accelerator": self.device,
+            "devices": self.processes_per_node,
+            "num_nodes": self.nodes,
+            "precision": _LIGHTNING_PRECISIONS[self.precision],
+            "plugins": [],
+        }
+        if self.processes > 1:
+            # Running statistics matter only to validation, which shares them out itself.
+            arguments["strategy"] = DDPStrategy(broadcast_buffers=False)
+        if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
+            # A requeued job runs the same command, which resumes by itself.
+            arguments["plugins"].append(SLURMEnvironment(auto_requeue=False))
+        return arguments
+
+
+def _launched_processes() -> tuple[int, int] | None:
+    """Return the nodes and the processes on each, if a launcher started this one."""
+    if TorchElasticEnvironment.detect():
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        return int(os.environ["WORLD_SIZE"]) // per_node, per_node
+    if SLURMEnvironment.detect():
+        nodes = int(os.environ.get("SLURM_NNODES", 1))
+        return nodes, int(os.environ["SLURM_NTASKS"]) // nodes
+    return None

@@ -1,0 +1,130 @@
+"""The papers' training recipes, and the rules that fit them to a small data set or batch."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from unihead_models.data.transforms import Scaling
+from unihead_models.weights import PAPER_IMAGE_SIZE
+
+# The papers' runs take at least this many steps, so one that takes fewer is called short.
+LONG_RUN_STEPS = 10_000
+
+_MIN_STEPS_PER_EPOCH = 50  # The default batch shrinks to give this many.
+_MIN_STEPS = 1_000  # The default epochs grow to give this many,
+_MAX_EPOCHS = 100  # up to this.
+_WARMUP_START = 0.001
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm2d, nn.SyncBatchNorm)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything about optimisation that a run's result depends on."""
+
+    epochs: int
+    batch_size: int  # images in a step, over all processes and accumulation
+    steps_per_epoch: int
+    image_size: tuple[int, int]
+    scaling: Scaling
+    learning_rate: float
+    rate_factors: dict[str, float]  # for parameters whose names contain the key
+    weight_decay: float
+    decay_norms: bool
+    warmup_steps: int
+    drop_after_epochs: tuple[int, ...] | None  # None: hold for half the run, then fall to zero
+    gradient_clip: float | None
+
+    def schedule(self, step: int) -> float:
+        """Return the fraction of the learning rate to use at a step, counting from 0."""
+        warmth = min(1, step / self.warmup_steps) if self.warmup_steps else 1
+        warmup = _WARMUP_START + (1 - _WARMUP_START) * warmth
+        if self.drop_after_epochs is None:
+            return warmup * min(1, 2 * (1 - step / (self.epochs * self.steps_per_epoch)))
+        epoch = step // self.steps_per_epoch
+        return warmup * 0.1 ** sum(epoch >= drop for drop in self.drop_after_epochs)
+
+    def optimizer(self, model: nn.Module, fused: bool) -> torch.optim.AdamW:
+        """Return AdamW over the trainable parameters. The first group has the full rate."""
+        norms = {p for m in model.modules() if isinstance(m, _NORMS) for p in m.parameters()}
+        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                factor = next((f for part, f in self.rate_factors.items() if part in name), 1.0)
+                exempt = not self.decay_norms and (parameter in norms or "position_bias" in name)
+                groups.setdefault((factor, 0 if exempt else self.weight_decay), []).append(
+                    parameter
+                )
+        settings = [
+            {
+                "params": groups[factor, decay],
+                "lr": self.learning_rate * factor,
+                "weight_decay": decay,
+            }
+            for factor, decay in sorted(groups, reverse=True)
+        ]
+        return torch.optim.AdamW(settings, fused=fused or None)
+
+
+def make_recipe(
+    model: str,
+    images: int,
+    *,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    image_size: tuple[int, int] | None = None,
+    learning_rate: float | None = None,
+    batch_multiple: int = 1,
+    pretrained: bool = True,
+) -> Recipe:
+    """Fill in what the user left open. On a data set of COCO's size, this is the paper's recipe."""
+    is_detr = model.startswith(("tsst", "deformable_detr"))
+    paper_rate, paper_batch, paper_epochs = (2e-4, 8, 50) if is_detr else (1e-4, 16, 12)
+
+    if batch_size is None:
+        batch_size = min(paper_batch, 2 ** int(math.log2(max(2, images / _MIN_STEPS_PER_EPOCH))))
+    batch_size = math.ceil(batch_size / batch_multiple) * batch_multiple
+    steps_per_epoch = math.ceil(images / batch_size)
+    if epochs is None:
+        epochs = max(paper_epochs, min(_MAX_EPOCHS, math.ceil(_MIN_STEPS / steps_per_epoch)))
+    steps = epochs * steps_per_epoch
+    is_short = steps < LONG_RUN_STEPS
+
+    if learning_rate is None:
+        # Adam's noise falls with the root of the batch. And it moves a weight by about the rate
+        # at each step, so fewer steps need a higher rate, up to where training turns unstable.
+        gain = math.sqrt(batch_size / paper_batch) * max(1, LONG_RUN_STEPS / steps)
+        learning_rate = paper_rate * min(gain, 1 if is_detr else 4)
+
+    clip: float | None = None
+    if is_detr:
+        factors = {"backbone.": 0.1, "sampling_offsets": 0.1}
+        decay, clip, drops = 1e-4, 0.1, [0.8]
+    else:
+        # The raised rate is for new layers: it would wipe out learnt features and scatter offsets.
+        factors = {"backbone.": 0.5, "offset": 0.1} if is_short else {}
+        decay = 0.05 if "swin" in model else 0.2
+        drops = [3 / 4 if epochs >= 36 else 2 / 3, 11 / 12]
+        if is_short:
+            # Adam remembers the large first gradients for 1,000 steps, and would crawl after them.
+            clip = 1.0
+        elif model.startswith(("freeanchor", "reppoints")):
+            clip = 35.0
+    if not pretrained:
+        factors.pop("backbone.", None)
+
+    return Recipe(
+        epochs=epochs,
+        batch_size=batch_size,
+        steps_per_epoch=steps_per_epoch,
+        image_size=image_size or PAPER_IMAGE_SIZE,
+        scaling="crop" if is_detr else "multiscale" if epochs >= 24 else "fixed",
+        learning_rate=learning_rate,
+        rate_factors=factors,
+        weight_decay=decay,
+        decay_norms=is_detr,
+        warmup_steps=0 if is_detr and not is_short else min(500, steps // 10),
+        drop_after_epochs=None if is_short else tuple(round(epochs * at) for at in drops),
+        gradient_clip=clip,
+    )

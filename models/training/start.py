@@ -1,0 +1,38 @@
+"""The weights that a run starts from: ImageNet's, a trained detector's, or none."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from unihead_models.errors import UserError
+from unihead_models.weights import ModelCard, card_of, copy_weights, load_checkpoint
+
+
+def from_imagenet(card: ModelCard) -> nn.Module:
+    """Build the detector on a backbone that timm downloads, or finds in its cache."""
+    try:
+        return card.build(pretrained_backbone=True)
+    except UserError:
+        raise
+    except Exception as error:  # The hub's clients raise their own types, which vary by version.
+        raise UserError(
+            f"Cannot fetch the ImageNet weights of {card.name}'s backbone: {error} "
+            "Without a network, use --weights or --from-scratch."
+        ) from error
+
+
+def from_detector(card: ModelCard, path: Path) -> nn.Module:
+    """Build the detector from a trained one. Its class layers start afresh for other classes."""
+    source = load_checkpoint(path, card.name, card.options)
+    trained = card_of(source)
+    card = replace(card, options=trained.options | card.options)
+    model = card.build()
+    tensors = source.state_dict()
+    if trained.classes != card.classes:
+        # The class layers are those whose shapes follow the number of classes.
+        fresh = model.state_dict()
+        wider = replace(card, classes=[*card.classes, ""]).build().state_dict()
+        tensors |= {key: value for key, value in fresh.items() if value.shape != wider[key].shape}
+    copy_weights(tensors, model, path)
+    return model
