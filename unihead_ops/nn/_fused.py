@@ -7,7 +7,8 @@ compute what the modules' own plain `forward` methods do.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -169,42 +170,42 @@ def _after_attention(blocks: Sequence[CrossTaskTransformer], x: _Sum, sizes: lis
 def _locality(blocks: Sequence[LocalityBlock], x: _Sum, sizes: list[int]) -> _Sum:
     """Each convolution applies the norm before it as it reads, and measures for the one after."""
     residual, normal = add_layer_norm(*x, eps=blocks[0].norm.eps)
-    tokens, moments = normal.flatten(2), None
-    scale, shift = _side_by_side([block.norm for block in blocks])
+    tokens, before = normal.flatten(2), _norm_arguments([block.norm for block in blocks])
     for index in range(len(blocks[0].convs)):
         convs = _side_by_side([block.convs[index] for block in blocks])
-        link: dict[str, Any] = {"moments": moments, "scale": scale, "shift": shift}
+        link = partial(depthwise, tokens, *convs, sizes, **before)
         if index < len(blocks[0].batch_norms):
             norms = [_members(block.batch_norms)[index] for block in blocks]
-            tokens, moments = _activated_link(tokens, convs, link, norms, sizes)
-            scale, shift = _side_by_side(norms)
+            counts = [tokens.shape[0] * count for count in level_tokens(sizes)]
+            tokens, moments = _run_with_batch_norm(link, norms, counts)
+            before = _norm_arguments(norms, moments)
         else:
-            tokens = depthwise(tokens, *convs, sizes, **link)[0]
-            moments = scale = shift = None
+            tokens, before = link()[0], {}
     return _Sum(residual, tokens.view(residual.shape))
 
 
-def _activated_link(
-    tokens: Tensor,
-    convs: tuple[Tensor, Tensor],
-    link: dict[str, Any],
-    norms: Sequence[LevelBatchNorm],
-    sizes: list[int],
+def _norm_arguments(norms: Sequence[nn.Module], moments: Tensor | None = None) -> dict[str, Any]:
+    scale, shift = _side_by_side(norms)
+    return {"moments": moments, "scale": scale, "shift": shift}
+
+
+def _run_with_batch_norm(
+    link: Callable[..., tuple[Tensor, ...]], norms: Sequence[LevelBatchNorm], counts: list[int]
 ) -> tuple[Tensor, Tensor]:
-    """A convolution and its GELU, and the moments that `norms` would normalise them by."""
+    """A link's activated output, and the moments that `norms` take for levels of these sizes."""
     first = norms[0]
     buffers = [norm.running_values()[kind] for kind in range(2) for norm in norms]
     running = torch.cat(buffers).view(2, -1)
     if not first.training:
         mean, variance = running.to(wide_type(running))
-        moments = torch.stack([mean, (variance + first.eps).rsqrt()])[:, None]
-        tokens = depthwise(tokens, *convs, sizes, gelu=True, **link)[0]
-        return tokens, moments.expand(-1, len(sizes) // 2, -1)
+        moments = torch.stack([mean, (variance + first.eps).rsqrt()])
+        return link(gelu=True)[0], moments[:, None].expand(-1, len(counts), -1)
 
-    link = link | {"running": running, "momentum": first.momentum, "eps": first.eps}
-    tokens, moments, running = depthwise(tokens, *convs, sizes, gelu=True, **link)
-    steps = len([count for count in level_tokens(sizes) if tokens.shape[0] * count != 1])
-    torch._foreach_copy_(buffers, running.detach().view(len(buffers), -1).unbind())
+    tokens, moments, running = link(
+        gelu=True, running=running, momentum=first.momentum, eps=first.eps
+    )
+    steps = len([count for count in counts if count != 1])
+    torch._foreach_copy_(buffers, running.view(len(buffers), -1).unbind())
     torch._foreach_add_([norm.get_buffer("num_batches_tracked") for norm in norms], steps)
     return tokens, moments
 
@@ -227,13 +228,17 @@ def _side_by_side(layers: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
 
 
 def _members(modules: nn.ModuleList) -> list[Any]:
+    """The same modules, which the type checker would otherwise know only as `nn.Module`."""
     return list(modules)
 
 
 def _is_stock(layer: nn.Module) -> bool:
     kind = type(layer)
-    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
-    return not hooked and (kind in _STOCK_LAYERS or kind.__module__.startswith("unihead_ops.nn."))
+    if layer._forward_pre_hooks or layer._forward_hooks:
+        return False
+    if layer._backward_pre_hooks or layer._backward_hooks:
+        return False
+    return kind in _STOCK_LAYERS or kind.__module__.startswith("unihead_ops.nn.")
 
 
 def _all_equal(values: list[Any]) -> bool:

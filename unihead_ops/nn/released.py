@@ -79,7 +79,7 @@ def split_tower(head: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str
         else:
             others[key] = tensor
 
-    tower = {}
+    tower: dict[str, Tensor] = {}
     for name, state in parts.items():
         if name.startswith("dat."):
             state = dat_state(state)

@@ -79,7 +79,7 @@ def _convolves(rows: Tensor) -> bool:
         and rows.dtype == torch.float32
         and len(rows) >= _CONVOLVES_FROM_ROWS
         and _HAS_X86_ONEDNN
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 
