@@ -15,6 +15,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from unihead_ops.ops._levels import level_tokens
 
@@ -80,6 +81,12 @@ def narrow(x, dtype: tl.constexpr):
 def store(pointers, x, mask):
     """Store float32 `x`, rounded to the type that `pointers` point to."""
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def fast_log2(x):
+    """One instruction, within two roundings or 2⁻²², where `tl.log2` takes about thirty."""
+    return tl.log2(x) if INTERPRETED else libdevice.fast_log2f(x)
 
 
 def opaque(n: int) -> int:

@@ -11,7 +11,7 @@ gradient has one writer, and there are no atomics.
 import triton
 import triton.language as tl
 
-from unihead_ops.ops._triton import LOG2_E, dot, narrow
+from unihead_ops.ops._triton import LOG2_E, dot, fast_log2, narrow
 from unihead_ops.ops.dual_axial_attention.triton_cab import cab_tile
 from unihead_ops.ops.dual_axial_attention.triton_tiles import (
     load_by_head,
@@ -67,7 +67,7 @@ def dual_axial_forward(
         peak = new_peak
 
     offsets, mask = statistic_offsets(lanes, tokens, valid, image_tokens, HEADS)
-    tl.store(logsumexp + offsets, peak + tl.log2(total), mask)
+    tl.store(logsumexp + offsets, peak + fast_log2(total), mask)
     result = swap(mixed * (1 / total)[:, :, None])
     if cab_taps is not None:
         result += cab_tile(

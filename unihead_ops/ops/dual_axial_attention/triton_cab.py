@@ -92,7 +92,7 @@ def dual_axial_backward_values(
             _, _, height, width, cell = level_of_tile(sizes, tokens, 1)
             centre = _pointers(grad_out, place, HEAD_SIZE)
             values = tl.load(_pointers(v, place, HEAD_SIZE), valid, 0.0).to(tl.float32)
-            new_sums = ()
+            new_sums = ()  # Triton has no lists.
             for tap in tl.static_range(9):
                 # The output that read this token through `tap` lies in the opposite direction.
                 step, inside = _neighbour(cell // width, cell % width, height, width, 8 - tap)
@@ -118,10 +118,10 @@ def dual_axial_backward_values(
 
 @triton.jit
 def _neighbour(row, column, height, width, TAP: tl.constexpr):
-    """How many tokens away a tap is, and whether it is on the map."""
-    y, x = row + (TAP // 3 - 1), column + (TAP % 3 - 1)
-    inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-    return (TAP // 3 - 1) * width + (TAP % 3 - 1), inside
+    """How many tokens away a tap is, and whether it is on the map, given that the centre is."""
+    rows_inside = (row > 0, row >= 0, row < height - 1)
+    columns_inside = (column > 0, column >= 0, column < width - 1)
+    return (TAP // 3 - 1) * width + (TAP % 3 - 1), rows_inside[TAP // 3] & columns_inside[TAP % 3]
 
 
 @triton.jit
