@@ -1,5 +1,6 @@
 """The blocks against values from the authors' released code."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -7,14 +8,26 @@ import pytest
 import torch
 
 from tests.conformance import seeded
+from unihead_ops import use_backend
 from unihead_ops.nn import CrossTaskTransformer, DualAxialTransformer, UniHead, released
 
 FOLDER = Path(seeded.__file__).parent
 SHAPE = (2, 256, 5, 7)
 
 
-def released_state(name):
-    return seeded.state_dict(FOLDER / f"{name}.keys.txt")
+@pytest.fixture(params=["eager", "fused"])
+def form(request):
+    with use_backend(request.param):
+        yield
+
+
+def load_released(block, name, keys_of):
+    theirs = seeded.state_dict(FOLDER / f"{name}.keys.txt")
+    for key, tensor in block.state_dict().items():
+        parts = [theirs.pop(source) for source in keys_of(key)]
+        tensor.copy_(torch.stack(parts).view(tensor.shape))
+    assert not theirs
+    return block
 
 
 def assert_matches(block, name, mode, input_count):
@@ -29,16 +42,14 @@ def assert_matches(block, name, mode, input_count):
 
 
 @pytest.mark.parametrize(("name", "stripe"), [("dat", 1), ("dat_stripe3", 3)])
-def test_dat(name, stripe):
-    block = DualAxialTransformer(stripe=stripe)
-    block.load_state_dict(released.dat_state(released_state("dat")))
+def test_dat(form, name, stripe):
+    block = load_released(DualAxialTransformer(stripe=stripe), "dat", released.dat_keys)
     assert_matches(block, name, "eval", input_count=1)
 
 
 @pytest.mark.parametrize("mode", ["eval", "train"])
-def test_cit(mode):
-    block = CrossTaskTransformer()
-    block.load_state_dict(released.cit_state(released_state("cit")))
+def test_cit(form, mode):
+    block = load_released(CrossTaskTransformer(), "cit", released.cit_keys)
     assert_matches(block, "cit", mode, input_count=2)
     if mode == "train":
         expected = np.load(FOLDER / "cit.npz")["train.local_mp.bn3.running_var"]
@@ -55,14 +66,14 @@ def test_cit(mode):
 )
 def test_released_tower_keys_all_translate(name, options):
     entries = (line.split() for line in (FOLDER / f"{name}.keys.txt").read_text().splitlines())
-    head = {
-        key.removeprefix("bbox_head."): torch.empty([int(n) for n in shape], device="meta")
+    tower_parts = ("stem", "Csw_block", "pos_ca", "cls_convs", "reg_convs")
+    theirs = {
+        key.removeprefix("bbox_head."): math.prod(map(int, shape))
         for key, *shape in entries
-        if key.startswith("bbox_head.")
+        if key.startswith(tuple(f"bbox_head.{part}" for part in tower_parts))
     }
-    state, others = released.split_tower(head)
     with torch.device("meta"):
-        expected = UniHead(**options).state_dict()
-    assert {k: v.shape for k, v in state.items()} == {k: v.shape for k, v in expected.items()}
-    assert others.keys() < head.keys()
-    assert any("cls" in key for key in others)
+        ours = UniHead(**options).state_dict()
+    for key, tensor in ours.items():
+        assert sum(theirs.pop(source) for source in released.released_keys(key)) == tensor.numel()
+    assert not theirs

@@ -85,7 +85,8 @@ def _find_task(grid_sizes, CHANNELS: tl.constexpr):
     blocks = tl.cdiv(CHANNELS, _CHANNELS)
     index = tl.program_id(0) // blocks
     level, image, part = index // parts // images, index // parts % images, index % parts
-    height, width, start, total = 0, 0, 0, 0
+    zero = tl.zeros_like(index)
+    height, width, start, total = zero, zero, zero, zero
     for other in tl.static_range(len(sizes) // 2):
         rows, columns = reveal(sizes[2 * other]), reveal(sizes[2 * other + 1])
         height = tl.where(level == other, rows, height)
