@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Literal
@@ -36,8 +37,11 @@ class Backend:
         if device.type == "cpu":
             run(torch.get_num_threads(), 0, 0, fields)
             return
-        with torch.cuda.device(device):
-            run(1, device.index, torch.cuda.current_stream(device).cuda_stream, fields)
+        # Small levels are bound by this code, and the public calls for both cost microseconds.
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        is_current = device.index == torch.cuda.current_device()
+        with nullcontext() if is_current else torch.cuda.device(device):
+            run(1, device.index, stream, fields)
 
 
 CUDA = Backend("cuda", is_gpu=True)
