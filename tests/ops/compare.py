@@ -58,11 +58,8 @@ def run(function, arguments, grad_output=None):
     return {"output": output.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
-def assert_accurate(function, reference, arguments, oracle=None, magnitudes=None):
-    """Against float64, each error is at most twice the eager form's, or a few roundings.
-
-    A result's roundings are those of its norm, or of its entry in `magnitudes`.
-    """
+def assert_accurate(function, reference, arguments, oracle=None):
+    """Against float64, each error is at most twice the eager form's, or a few roundings."""
     exact = run(oracle or reference, convert(arguments, "cpu", torch.float64))
     eager, actual = run(reference, arguments), run(function, arguments)
     rounding = torch.finfo(actual["output"].dtype).eps
@@ -70,7 +67,7 @@ def assert_accurate(function, reference, arguments, oracle=None, magnitudes=None
         assert actual[name].dtype == eager[name].dtype, name
         assert actual[name].shape == expected.shape, name
         error, eager_error = ((r[name].cpu() - expected).norm() for r in (actual, eager))
-        allowed = max(2 * eager_error, 4 * rounding * (magnitudes or {}).get(name, expected.norm()))
+        allowed = max(2 * eager_error, 4 * rounding * expected.norm())
         assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
 
 

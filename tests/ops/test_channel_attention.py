@@ -16,20 +16,13 @@ def oracle(q, k, v, temperature, normalize):
     q, k, v = (x.permute(0, 2, 3, 1) for x in (q, k, v))
     if normalize:
         q, k = (x / x.norm(dim=-1, keepdim=True).clamp(min=1e-12) for x in (q, k))
-    heat = temperature[:, None, None] if temperature.ndim == 1 else temperature
-    out = scaled_dot_product_attention(q * heat, k, v, scale=1.0)
+    out = scaled_dot_product_attention(q * temperature[:, None, None], k, v, scale=1.0)
     return out.permute(0, 3, 1, 2)
 
 
 def assert_matches_oracle(arguments, backend, dtype=torch.float32):
     arguments = convert(arguments, backend.device, dtype, CASE.precise)
-    # The temperature's gradient is one sum for each head, whose terms may cancel by chance. So its
-    # roundings are those of the terms, which a temperature for each image and channel lays bare.
-    batch, _, heads, head_size = arguments["q"].shape
-    spread = arguments["temperature"][:, None, None].expand(batch, heads, head_size, 1)
-    terms = run(oracle, convert({**arguments, "temperature": spread}, dtype=torch.float64))
-    magnitudes = {"temperature": terms["temperature"].abs().sum((0, 2, 3)).norm()}
-    assert_accurate(channel_attention, CASE.reference, arguments, oracle, magnitudes)
+    assert_accurate(channel_attention, CASE.reference, arguments, oracle)
 
 
 def test_random_shapes_match_attention_over_channels(backend):

@@ -39,6 +39,11 @@ def backward(
     logit_grads = level_grams(backend, grad_out, v, sizes)
     logit_grads.sub_((logit_grads * weights).sum(-1, keepdim=True)).mul_(weights)
     heat_grads = logit_grads * cosines
+    grad_temperature = None
+    if needs_temperature:
+        # A row of logit_grads sums to zero but for rounding, which centred cosines do not magnify.
+        centred = cosines - (cosines * weights).sum(-1, keepdim=True)
+        grad_temperature = centred.mul_(logit_grads).sum((0, 1, 3, 4))
     gram_grads = logit_grads.mul_(heat).mul_(inverse_norms)
     q_pull = k_pull = None
     if normalize:
@@ -50,7 +55,7 @@ def backward(
         _token_gradient(backend, q, q_pull, k, gram_grads, sizes) if needs_q else None,
         _token_gradient(backend, k, k_pull, q, gram_grads.mT, sizes) if needs_k else None,
         grad_v,
-        heat_grads.sum((0, 1, 3, 4)) if needs_temperature else None,
+        grad_temperature,
     ]
 
 
