@@ -17,7 +17,8 @@ Command = list[str]
 
 
 def stages(results: Path) -> dict[str, Command]:
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/ops", "tests/nn"]
+    folders = ["tests/ops", "tests/nn", "tests/emulator"]
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", *folders]
     # With its cache on, PyTorch carves tensors out of large blocks, which hides overruns.
     sanitizer = [
         "env",
@@ -25,7 +26,9 @@ def stages(results: Path) -> dict[str, Command]:
         "compute-sanitizer",
         "--error-exitcode=1",
     ]
-    small = ["-k", "cuda and (random_shapes or wild or one_pixel or layouts or each_type)"]
+    quick = "random_shapes or wild or one_pixel or layouts or each_type or _kernels.py"
+    small = ["-k", f"cuda and ({quick})"]
+    racy = ["-k", "cuda and (each_type or each_tile or each_block)"]
     benchmarks = [sys.executable, "-m", "benchmarks", "--device=cuda", f"--out={results}"]
     deformable = ["deform_conv2d", "ms_deform_attn"]
     attention = ["dual_axial_attention", "channel_attention"]
@@ -35,8 +38,9 @@ def stages(results: Path) -> dict[str, Command]:
         "tests": [*pytest, "-n", "auto", "-k", "not two_billion and not far_addresses"],
         "large": [*pytest, "-k", "two_billion or (far_addresses and cuda)"],
         "memcheck": [*sanitizer, "--tool=memcheck", *pytest, *small],
-        "racecheck": [*sanitizer, "--tool=racecheck", *pytest, "-k", "cuda and each_type"],
+        "racecheck": [*sanitizer, "--tool=racecheck", *pytest, *racy],
         "deformable": [*benchmarks, *deformable],
+        "tiles": [sys.executable, "-m", "benchmarks.tiles"],
         "attention": [*benchmarks, *attention, "--random=2"],
         "tower": [*benchmarks, "tower", "--random=2"],
         "detectors": [*benchmarks, "detectors", "drop_in"],

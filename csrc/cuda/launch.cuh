@@ -13,6 +13,7 @@ namespace unihead::gpu {
 
 inline constexpr int kMaxInt = std::numeric_limits<int>::max();
 inline constexpr size_t kDefaultSharedBytes = 48 * 1024;
+inline constexpr size_t kMaxSharedBytes = 99 * 1024;  // What consumer cards give a block.
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;

@@ -14,6 +14,12 @@ namespace unihead::gpu {
 using Half = __half;
 using BFloat16 = __nv_bfloat16;
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+inline constexpr bool kHasVectorAtomics = false;
+#else
+inline constexpr bool kHasVectorAtomics = true;
+#endif
+
 // Opens a kernel that uses `mma` or asynchronous copies. Before sm_80, the compiler drops the rest.
 __device__ __forceinline__ void require_ampere() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800

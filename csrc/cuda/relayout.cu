@@ -31,15 +31,15 @@ struct Summed {
   template <class T, int N>
   __device__ __forceinline__ void load(int64_t image, int64_t token, int channel, int,
                                        float (&values)[N]) const {
-    const Total* from = sums.totals.at<Total>(image, token) + Sums::slot(channel);
+    const Total* from = sums.totals.at<Total>(image, token) + Sums::slot<T>(channel);
     if constexpr (std::is_same_v<Total, Fixed>) {
       const float unit = sums.bound() < INFINITY ? 1 / sums.fixed_scale() : NAN;
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = from[Sums::slot(i)] * unit + sums.fault();
+      for (int i = 0; i < N; ++i) values[i] = from[Sums::slot<T>(i)] * unit + sums.fault();
     } else {
 #pragma unroll
       for (int i = 0; i < N; i += 4) {
-        const auto quad = WideChunk<float>::load(from + Sums::slot(i), true);
+        const auto quad = WideChunk<float>::load(from + Sums::slot<T>(i), true);
 #pragma unroll
         for (int j = 0; j < 4; ++j) values[i + j] = quad[j];
       }

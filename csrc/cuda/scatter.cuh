@@ -15,12 +15,15 @@ using Fixed = long long;
 // Float addition depends on its order. For reproducible results the totals are fixed-point instead,
 // at a scale that makes the caller's bound on them fill 62 bits.
 struct Sums {
-  Tensor<3> totals;  // (batch, tokens, channels padded to 16), float32 or int64, or null.
+  Tensor<3> totals;  // (batch, tokens, channels and padding), float32 or int64, or null.
   Tensor<1> range;   // With int64: the bound, then zero, which a non-finite term replaces with NaN.
 
-  // The position of a channel in its row. A lane with 8 channels sends two 16-byte additions, and
-  // this order makes each of them fill a 32-byte sector together with the next lane's.
+  // The position in its row of a channel of features of type T. A lane with 8 channels sends two
+  // 16-byte additions, and this order makes each fill a 32-byte sector with the next lane's. It
+  // stays within groups of 16 channels.
+  template <class T>
   UNIHEAD_INLINE static int slot(int channel) {
+    if (WideChunk<T>::kSize == 4) return channel;
     return (channel & ~12) | (channel & 4) << 1 | (channel & 8) >> 1;
   }
 
@@ -36,16 +39,16 @@ struct Sums {
     return __uint_as_float((min(61 - exponent, kBias - 1) + kBias) << kFractionBits);
   }
 
-  template <class Total>
+  template <class T, class Total>
   __device__ __forceinline__ Axis<Total> rows(int64_t image, int channel) const {
-    return Axis<Total>::of(totals, 1, image).beside(slot(channel));
+    return Axis<Total>::of(totals, 1, image).beside(slot<T>(channel));
   }
 
   static Sums read(const Arguments& arguments) { return {arguments["sums"], arguments["range"]}; }
 };
 
 // Adds a chunk of channels to the row of totals that holds the first of them at `to`.
-template <class Total, int N>
+template <class T, class Total, int N>
 __device__ __forceinline__ void send(Total* to, const Total (&values)[N]) {
   if constexpr (std::is_same_v<Total, Fixed>) {
     static_assert(N == 1);
@@ -55,7 +58,7 @@ __device__ __forceinline__ void send(Total* to, const Total (&values)[N]) {
   } else {
 #pragma unroll
     for (int i = 0; i < N; i += 4) {
-      reduce_add(to + Sums::slot(i), {values[i], values[i + 1], values[i + 2], values[i + 3]});
+      reduce_add(to + Sums::slot<T>(i), {values[i], values[i + 1], values[i + 2], values[i + 3]});
     }
   }
 }
@@ -98,10 +101,12 @@ struct Places {
 // One lane's running totals for the pixel in each place.
 template <class Chunk, class Total>
 class RunningTotals {
+  using T = typename Chunk::Element;
+
  public:
   __device__ __forceinline__ RunningTotals(const Sums& sums, int64_t image, int channel,
                                            bool wanted)
-      : sums_(sums), rows_(sums.rows<Total>(image, channel)), wanted_(wanted) {
+      : sums_(sums), rows_(sums.rows<T, Total>(image, channel)), wanted_(wanted) {
     if constexpr (std::is_same_v<Total, Fixed>) scale_ = sums.fixed_scale();
   }
 
@@ -140,7 +145,7 @@ class RunningTotals {
  private:
   __device__ __forceinline__ void flush(int place, bool is_due) {
     if (is_due & wanted_ & (tokens_[place] != kOffMap))
-      send(rows_.at(tokens_[place]), totals_[place]);
+      send<T>(rows_.at(tokens_[place]), totals_[place]);
 #pragma unroll
     for (Total& total : totals_[place]) total = is_due ? 0 : total;
   }

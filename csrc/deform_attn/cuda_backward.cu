@@ -52,7 +52,7 @@ __device__ __forceinline__ void send_sample(const Axis<float>& rows, const Cell&
     float terms[Chunk::kSize];
 #pragma unroll
     for (int i = 0; i < Chunk::kSize; ++i) terms[i] = shares.of[corner] * gradient[i];
-    if (cell.has(corner)) send(rows.at(cell.token(corner)), terms);
+    if (cell.has(corner)) send<typename Chunk::Element>(rows.at(cell.token(corner)), terms);
   }
 }
 
@@ -85,7 +85,7 @@ __device__ __forceinline__ void visit_round(const Backward& backward, const Quer
       }
     }
     if (backward.sums.totals && !backward.workspace) {
-      const auto rows = backward.sums.rows<float>(query.image, query.head * head_size + channel);
+      const auto rows = backward.sums.rows<T, float>(query.image, query.head * head_size + channel);
       const Shares own_shares = Shares::scaled(own.position, own.weight);
 #pragma unroll 1
       for (int owner = 0; owner < count; ++owner) {

@@ -71,8 +71,9 @@ __device__ __forceinline__ void write_gradients(const DeformConvParams& conv, in
   }
 }
 
+// Scalar atomics take more registers than three blocks on a multiprocessor would leave.
 template <class Chunk, class Coordinate, class Total>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, kHasVectorAtomics ? 3 : 2)
     conv_sweep_kernel(const __grid_constant__ Sweep sweep) {
   using T = typename Chunk::Element;
   const ColumnPart& part = sweep.part;

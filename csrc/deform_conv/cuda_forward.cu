@@ -13,193 +13,12 @@
 // `input` has aligned, contiguous channels, and `weight` is contiguous (outputs, kh, kw, channels).
 #include <algorithm>
 
-#include "cuda/gather.cuh"
-#include "deform_conv/params.h"
+#include "deform_conv/cuda_sampler.cuh"
 
 namespace unihead::gpu {
 namespace {
 
-constexpr int kDepth = 64;                            // Channels in a step.
-constexpr int kChunk = 8;                             // Channels in 16 bytes.
-constexpr int kRowChunks = kDepth / kChunk;           // Also the lanes that share a row.
-constexpr int kRowsPerWarp = kWarpSize / kRowChunks;  // In one gather or copy instruction.
 constexpr int kMmaRows = 16, kMmaColumns = 8, kMmaDepth = 16;
-
-template <int Pixels, int Outputs, int WarpRows, int WarpColumns, int WeightStages>
-struct Tile {
-  static constexpr int kPixels = Pixels, kOutputs = Outputs, kWeightStages = WeightStages;
-  static constexpr int kWarpColumns = WarpColumns, kThreads = WarpRows * WarpColumns * kWarpSize;
-  static constexpr int kWarpPixels = Pixels / WarpRows, kWarpOutputs = Outputs / WarpColumns;
-  static constexpr int kGathers = Pixels * kRowChunks / kThreads;  // Of a thread, in a step.
-  static constexpr int kMinBlocks = Outputs > 128 ? 1 : 2;
-};
-
-template <class T, int kRows>
-struct SwizzledRows {
-  alignas(128) T values[kRows][kDepth];
-
-  __device__ __forceinline__ T* chunk(int row, int index) {
-    return &values[row][(index ^ (row & 7)) * kChunk];
-  }
-};
-
-template <class T, class Tile>
-struct Storage {
-  union {
-    struct {
-      SwizzledRows<T, Tile::kPixels> samples[2];
-      SwizzledRows<T, Tile::kOutputs> weights[Tile::kWeightStages];
-    } operands;
-    alignas(
-        16) T results[Tile::kPixels][Tile::kOutputs + kChunk];  // Padded against bank conflicts.
-  };
-  // Of one step. A warp writes and reads only those of the pixels that it gathers.
-  Shares shares[Tile::kPixels];
-  Cell cells[Tile::kPixels];
-};
-
-struct Gemm {
-  DeformConvParams conv;
-  int group_channels;  // Of an offset group.
-  int steps;
-  unsigned pixel_tiles, output_tiles;
-  bool wide_output;
-};
-
-// Counts through the steps without dividing. Past the last, `group` is out of range.
-struct Step {
-  int tap = 0, channel = 0, group = 0;  // `channel` is within the offset group.
-
-  __device__ __forceinline__ void advance(const Gemm& gemm) {
-    const bool next_channels = ++tap == gemm.conv.taps();
-    tap = next_channels ? 0 : tap;
-    channel += next_channels ? kDepth : 0;
-    const bool next_group = channel >= gemm.group_channels;
-    channel = next_group ? 0 : channel;
-    group += next_group;
-  }
-
-  // This thread's first input channel, or -1 if it has none.
-  __device__ __forceinline__ int own_channel(const Gemm& gemm) const {
-    const int own = channel + threadIdx.x % kRowChunks * kChunk;
-    const bool exists = own < gemm.group_channels && group < gemm.conv.offset_groups;
-    return exists ? group * gemm.group_channels + own : -1;
-  }
-};
-
-struct OutputPixel {
-  int level, row, column;
-  int token;  // -1 past the end of the image.
-
-  __device__ __forceinline__ static OutputPixel at(const Levels& levels, int index) {
-    if (index >= levels.start[levels.count]) return {0, 0, 0, -1};
-    const int level = levels.level_of(index), width = levels.width[level];
-    const int start = static_cast<int>(levels.start[level]);
-    const Pixel pixel = in_patch_order<8, 16>(index - start, levels.height[level], width);
-    return {level, pixel.row, pixel.column, start + pixel.row * width + pixel.column};
-  }
-};
-
-// Produces the blended samples of a warp's `kRows` pixels.
-//
-// A warp has more lanes than pixels, so it locates `kAhead` steps at once, one sample in each lane.
-// The lanes that hold a step publish it in shared memory when its turn comes.
-template <class T, class Coordinate, class Tile>
-class Sampler {
- public:
-  __device__ __forceinline__ Sampler(const Gemm& gemm, Storage<T, Tile>& storage, int64_t image,
-                                     int first_pixel)
-      : gemm_(gemm),
-        storage_(storage),
-        input_(Axis<const T>::of(gemm.conv.input, 1, image)),
-        pixel_(OutputPixel::at(gemm.conv.output_levels, first_pixel + located_row())),
-        offsets_(Coordinates::of(gemm.conv.offset, 2, image, max(pixel_.token, 0))),
-        masks_(Coordinates::of(gemm.conv.mask, 2, image, max(pixel_.token, 0))) {
-#pragma unroll
-    for (int turn = 1; turn < kAhead; ++turn) {
-      if (turn <= own_turn()) located_.advance(gemm);
-    }
-    load_coordinates();
-  }
-
-  // Asks for the corners of the next step.
-  __device__ __forceinline__ void request() {
-    if (turn_ == 0) locate();
-    __syncwarp();
-    if (turn_ == own_turn()) {
-      storage_.cells[located_row()] = cell_;
-      storage_.shares[located_row()] = shares_;
-    }
-    __syncwarp();
-    turn_ = (turn_ + 1) % kAhead;
-
-    const int channel = requested_.own_channel(gemm_);
-    requested_.advance(gemm_);
-    const Axis<const T> rows = input_.beside(channel);
-#pragma unroll
-    for (int gather = 0; gather < Tile::kGathers; ++gather) {
-      const Cell cell = storage_.cells[gathered_row(gather)];
-      corners_[gather] = Corners<WideChunk<T>>::gather(rows, cell, channel >= 0);
-    }
-    // Last, so that nothing waits for these loads before it would wait for the corners.
-    if (turn_ == 0) load_coordinates();
-  }
-
-  // Stores the step that was requested last.
-  __device__ __forceinline__ void blend(SwizzledRows<T, Tile::kPixels>& samples) const {
-#pragma unroll
-    for (int gather = 0; gather < Tile::kGathers; ++gather) {
-      const int row = gathered_row(gather);
-      const Shares shares = storage_.shares[row];
-      corners_[gather].blend_into(samples.chunk(row, threadIdx.x % kRowChunks), shares);
-    }
-  }
-
- private:
-  using Coordinates = Axis<const Coordinate>;
-  static constexpr int kRows = Tile::kGathers * kRowsPerWarp, kAhead = kWarpSize / kRows;
-
-  __device__ __forceinline__ static int own_turn() { return threadIdx.x % kWarpSize / kRows; }
-  __device__ __forceinline__ static int located_row() {
-    return threadIdx.x / kWarpSize * kRows + threadIdx.x % kRows;
-  }
-  __device__ __forceinline__ static int gathered_row(int gather) {
-    return threadIdx.x / kWarpSize * kRows + gather * kRowsPerWarp +
-           threadIdx.x % kWarpSize / kRowChunks;
-  }
-
-  __device__ __forceinline__ void load_coordinates() {
-    const DeformConvParams& conv = gemm_.conv;
-    const int index = min(located_.group, conv.offset_groups - 1) * conv.taps() + located_.tap;
-    dy_ = *offsets_.at(2 * index);
-    dx_ = *offsets_.at(2 * index + 1);
-    if (conv.mask) mask_ = *masks_.at(index);
-  }
-
-  __device__ __forceinline__ void locate() {
-    const DeformConvParams& conv = gemm_.conv;
-    const Bilinear<float> sample = conv.sample(pixel_.level, pixel_.row, pixel_.column,
-                                               located_.tap, to_float(dy_), to_float(dx_));
-    cell_ = Cell::of(sample, static_cast<int>(conv.input_levels.start[pixel_.level]),
-                     conv.input_levels.width[pixel_.level]);
-    shares_ = Shares::scaled(sample, conv.mask ? to_float(mask_) : 1);
-#pragma unroll
-    for (int turn = 0; turn < kAhead; ++turn) located_.advance(gemm_);
-  }
-
-  const Gemm& gemm_;
-  Storage<T, Tile>& storage_;
-  const Axis<const T> input_;
-  const OutputPixel pixel_;
-  const Coordinates offsets_, masks_;
-  Step located_;  // This lane's next, whose coordinates are on their way.
-  Coordinate dy_, dx_, mask_ = {};
-  Cell cell_;
-  Shares shares_;
-  unsigned turn_ = 0;
-  Step requested_;
-  Corners<WideChunk<T>> corners_[Tile::kGathers];
-};
 
 // Starts the copy of one step's weights, as one group, and moves on to the next step.
 template <class T, class Tile>
@@ -376,6 +195,7 @@ struct ForwardParams {
 template <class Tile>
 bool launch_if_chosen(const ForwardParams& params, const Context& context) {
   if (params.tile_pixels != Tile::kPixels || params.tile_outputs != Tile::kOutputs) return false;
+  static_assert(sizeof(Storage<Half, Tile>) <= kMaxSharedBytes);
   const DeformConvParams& conv = params.conv;
   const int group_channels = static_cast<int>(conv.input.size[2] / conv.offset_groups);
   const Gemm gemm = {

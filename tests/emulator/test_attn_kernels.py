@@ -32,7 +32,7 @@ def check(made, device, dtype, function=ms_deform_attn, precise=CASE.precise):
     assert_same(run(function, arguments), exact, max(1e-5, torch.finfo(dtype).eps))
 
 
-@pytest.mark.parametrize("block", cuda.BLOCKS, ids=str)
+@pytest.mark.parametrize("block", cuda.BLOCKS, ids=lambda block: str(block.threads))
 def test_each_block_on_an_encoder_with_ragged_patches(device, monkeypatch, block):
     monkeypatch.setattr(cuda, "BLOCKS", (block,))
     check(make(2, 9, 11, queries=9 * 11 + 5 * 6), device, torch.bfloat16)
@@ -81,6 +81,16 @@ def test_softmax_and_placement_in_the_kernel(device, anchor, dtype):
         )
 
     check(made, device, dtype, attend, precise=())
+
+
+def test_more_samples_than_the_level_table_lists(device):
+    check(make(1, 4, 5, levels=3, head_size=8, points=37, queries=3), device, torch.float32)
+
+
+@pytest.mark.usefixtures("either_scatter")
+@pytest.mark.parametrize("precise", [(), ("sampling_locations",), ("attention_weights",)], ids=str)
+def test_coordinates_of_any_types(device, precise):
+    check(make(1, 4, 4, head_size=8), device, torch.float16, precise=precise)
 
 
 def test_the_sort_works_in_parts(device, monkeypatch):

@@ -84,6 +84,12 @@ def test_each_team_and_chunk(device, dtype, options):
     check(make(2, 4, 5, **options), device, dtype)
 
 
+@pytest.mark.parametrize("precise", [(), ("offset",), ("mask",)], ids=str)
+def test_coordinates_of_any_types(device, precise):
+    arguments = convert(make(1, 3, 4), device, torch.float16, precise)
+    assert_accurate(deform_conv2d, reference.deform_conv2d, arguments)
+
+
 def test_more_bins_than_one_block_scans(device):
     check(make(1, 40, 50, channels=4, out_channels=2, stride=(5, 3)), device, torch.float32)
 

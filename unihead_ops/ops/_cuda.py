@@ -75,17 +75,21 @@ class Sums(NamedTuple):
     def for_gradient_of(cls, features: Tensor, bound: Callable[[], Tensor | float]) -> "Sums":
         """Deterministic mode sums in fixed point, and calls `bound` for the most a sum can be."""
         batch, tokens, *channels = features.shape
-        shape = batch, tokens, -(-math.prod(channels) // 16) * 16
+        padded = batch, tokens, -(-math.prod(channels) // 16) * 16
         if not torch.are_deterministic_algorithms_enabled():
-            return cls(features.new_zeros(shape, dtype=torch.float32))
+            if features.dtype == torch.float32:  # These sums are the gradient itself.
+                return cls(features.new_zeros(batch, tokens, math.prod(channels)))
+            return cls(features.new_zeros(padded, dtype=torch.float32))
         bound_and_fault = features.new_zeros(2, dtype=torch.float32)
         bound_and_fault[:1].add_(bound())
-        return cls(features.new_zeros(shape, dtype=torch.int64), bound_and_fault)
+        return cls(features.new_zeros(padded, dtype=torch.int64), bound_and_fault)
 
     def finish(self, backend: Backend, features: Tensor) -> Tensor | None:
         """The contiguous gradient of `features`, or None if none was summed."""
         if self.sums is None:
             return None
+        if self.sums.dtype == features.dtype:
+            return self.sums.view(features.shape)
         gradient = features.new_empty(features.shape)
         backend.launch("finish_sums", target=gradient.flatten(2), **self._asdict())
         return gradient

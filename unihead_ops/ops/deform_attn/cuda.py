@@ -23,13 +23,19 @@ class Block(NamedTuple):
 
     threads: int
     deep_prefetch: bool  # The forward pass requests four samples at once, at half the occupancy.
+    backward_threads: int  # At most 256 lets a second block work while the first is starting.
 
 
-BLOCKS = (Block(512, False), Block(256, False), Block(128, True), Block(64, True))
+BLOCKS = (
+    Block(512, False, 256),
+    Block(256, False, 128),
+    Block(128, True, 128),
+    Block(64, True, 64),
+)
 
 
 def choose_block(rows: int, row_bytes: int, multiprocessors: int) -> Block:
-    """The largest block, whose queries share most in L1, that still gives every part work."""
+    """The largest block, whose queries share most in L1, that still fills the card."""
     threads = rows * min(max(row_bytes // _cuda.CHUNK_BYTES, 4), 32)
     return next((b for b in BLOCKS if threads >= 4 * multiprocessors * b.threads), BLOCKS[-1])
 
@@ -113,7 +119,7 @@ def backward(
         image_bytes = sort_bytes(heads, pixels, samples, _RECORD_BYTES)
         images = min(max(_cuda.WORKSPACE_BYTES // image_bytes, 1), batch)
         workspace = value.new_empty(images * image_bytes, dtype=torch.uint8)
-    threads = _block_for(backend, grad_output).threads
+    threads = _block_for(backend, grad_output).backward_threads
     for first in range(0, batch, images):
         part = {
             name: tensor if tensor is None or images == batch else tensor[first : first + images]

@@ -15,6 +15,8 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+inline constexpr bool kHasVectorAtomics = true;
+
 inline void require_ampere() {
   if (emulator::device.capability < 80) emulator::fault("an instruction that needs sm_80");
 }

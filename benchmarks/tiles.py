@@ -1,0 +1,168 @@
+"""Times each variant of the GPU kernels on the standard workloads, to choose the defaults by."""
+
+import argparse
+import importlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+import unihead_ops
+from benchmarks.harness import OURS, Benchmark, Contender, Pass, Settings, measure
+from unihead_ops._measure import clocks
+from unihead_ops._measure.inputs import Arguments, Offsets, leaves, pyramid
+from unihead_ops.ops._levels import level_sizes, to_tokens
+from unihead_ops.ops.deform_attn.cuda import BLOCKS
+from unihead_ops.ops.deform_conv.cuda import TILES
+from unihead_ops.ops.deform_conv.op import deform_conv_levels
+
+OFFSETS: tuple[Offsets, ...] = ("local", "scattered")
+
+
+class Knob(NamedTuple):
+    """A constant in `unihead_ops.ops`, the values to try, and the pass that it matters to."""
+
+    module: str
+    name: str
+    values: Sequence[Any]
+    timed: Pass = "forward+backward"
+
+
+class Workload(NamedTuple):
+    name: str
+    forward: Callable[[], Tensor]
+    leaves: list[Tensor]
+
+    @classmethod
+    def of(cls, name: str, function: Callable[..., Tensor], arguments: Arguments) -> "Workload":
+        return cls(name, partial(function, **arguments), leaves(arguments))
+
+
+def convolutions(settings: Settings) -> Iterator[Workload]:
+    make = partial(settings.inputs().deform_conv2d, channels_last=True)
+    for offsets in OFFSETS:
+        levels = [make(shape, offsets=offsets) for shape in pyramid(*settings.image_size)]
+        for level in levels:
+            name = "{}×{}, {}".format(*level["input"].shape[2:], offsets)
+            yield Workload.of(name, unihead_ops.deform_conv2d, level)
+        maps = {name: [level[name] for level in levels] for name in ("input", "offset", "mask")}
+        joined: Arguments = {
+            **{name: to_tokens(parts).detach().requires_grad_() for name, parts in maps.items()},
+            **dict.fromkeys(("stride", "padding", "dilation"), (1, 1)),
+            "weight": levels[0]["weight"],
+            "bias": None,
+            "sizes": level_sizes(maps["input"]),
+        }
+        yield Workload.of(f"all levels, {offsets}", deform_conv_levels, joined)
+
+
+def deformable_attentions(settings: Settings) -> Iterator[Workload]:
+    shapes = pyramid(*settings.image_size, levels=4)
+    pixels = sum(height * width for height, width in shapes)
+    # An encoder, two sizes around the density at which sorting starts, and the two decoders.
+    counts = None, pixels // 4, pixels // 8, pixels // 25, pixels // 74
+    for queries, offsets in product(counts, OFFSETS):
+        arguments = settings.inputs().ms_deform_attn(shapes, queries, offsets)
+        name = f"{arguments['attention_weights'].shape[1]} queries, {offsets}"
+        yield Workload.of(name, unihead_ops.ms_deform_attn, arguments)
+
+
+def axial_attentions(settings: Settings) -> Iterator[Workload]:
+    for shape in pyramid(*settings.image_size, levels=2):
+        arguments = settings.inputs().dual_axial_attention(shape)
+        yield Workload.of("{}×{}".format(*shape), unihead_ops.dual_axial_attention, arguments)
+
+
+def channel_attentions(settings: Settings) -> Iterator[Workload]:
+    for shape in pyramid(*settings.image_size, levels=2):
+        arguments = settings.inputs().channel_attention(shape)
+        yield Workload.of("{}×{}".format(*shape), unihead_ops.channel_attention, arguments)
+
+
+AXIAL_TILES = list(product((32, 64, 128), (16, 32)))
+SWEEPS: Mapping[str, tuple[Callable[[Settings], Iterator[Workload]], Sequence[Knob]]] = {
+    "deform_conv2d": (
+        convolutions,
+        [
+            Knob("deform_conv.cuda", "TILES", [(tile,) for tile in TILES], "forward"),
+            Knob("_cuda", "WORKSPACE_BYTES", [size * 2**20 for size in (24, 64, 320)]),
+        ],
+    ),
+    "ms_deform_attn": (
+        deformable_attentions,
+        [
+            Knob("deform_attn.cuda", "BLOCKS", [(block,) for block in BLOCKS], "forward"),
+            Knob("deform_attn.cuda", "BLOCKS", [(block,) for block in BLOCKS]),
+            Knob("deform_attn.cuda", "SORT_DENSITY", [0, math.inf]),
+        ],
+    ),
+    "dual_axial_attention": (
+        axial_attentions,
+        [
+            Knob("dual_axial_attention.gpu", "FORWARD_TILE", AXIAL_TILES, "forward"),
+            Knob("dual_axial_attention.gpu", "QUERIES_TILE", AXIAL_TILES),
+            Knob("dual_axial_attention.gpu", "KEYS_TILE", AXIAL_TILES),
+        ],
+    ),
+    "channel_attention": (
+        channel_attentions,
+        [Knob("channel_attention.gpu", "GRAM_PROGRAMS", [66, 264, 528])],
+    ),
+}
+
+
+def sweep(workload: Workload, knob: Knob, settings: Settings) -> dict[str, float]:
+    """The seconds of the default and of each value, whose results must match the default's."""
+    module = importlib.import_module(f"unihead_ops.ops.{knob.module}")
+    expected = _results(workload)
+    seconds = {"default": _seconds(workload, knob.timed, settings)}
+    for value in knob.values:
+        with mock.patch.object(module, knob.name, value):
+            error = clocks.relative_error(_results(workload), expected)
+            if not error <= clocks.tolerance(settings.dtype):
+                raise AssertionError(f"{workload.name}: {knob.name}={value} is off by {error:.2g}")
+            seconds[str(value)] = _seconds(workload, knob.timed, settings)
+    return seconds
+
+
+def _results(workload: Workload) -> list[Tensor]:
+    output = workload.forward()
+    gradients = torch.autograd.grad(output, workload.leaves, output.detach())
+    return [output.detach(), *gradients]
+
+
+def _seconds(workload: Workload, timed: Pass, settings: Settings) -> float:
+    """A CUDA graph's time if there is one, since no variant changes the host's share."""
+    contenders = {OURS: lambda: Contender(lambda: [workload.forward()], workload.leaves)}
+    (row,) = measure(Benchmark("tiles", workload.name, contenders, OURS, [timed]), settings)
+    times = row["contenders"][OURS]
+    return float(times["graph_seconds"] or times["seconds"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tiles", description=__doc__)
+    parser.add_argument("operators", nargs="*", help=f"of {', '.join(SWEEPS)}; default all")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    options = parser.parse_args()
+    if unknown := set(options.operators) - set(SWEEPS):
+        parser.error(f"no operator is named {', '.join(unknown)}")
+    if not torch.cuda.is_available():
+        parser.error("this PyTorch sees no GPU")
+
+    settings = Settings(torch.device("cuda"), getattr(torch, options.dtype), budget=0.02)
+    for operator in options.operators or SWEEPS:
+        workloads, knobs = SWEEPS[operator]
+        for workload, knob in product(workloads(settings), knobs):
+            print(f"{operator}, {workload.name}: {knob.name}, {knob.timed}", flush=True)
+            seconds = sweep(workload, knob, settings)
+            for value in sorted(seconds, key=seconds.__getitem__):
+                print(f"  {1e6 * seconds[value]:9.1f} µs  {value}")
+
+
+if __name__ == "__main__":
+    main()
