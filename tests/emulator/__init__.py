@@ -42,26 +42,32 @@ class EmulatedBackend(Backend):
 def load():
     """The emulator's module, rebuilt first if a source has changed."""
     # A sanitized child uses what its parent built, since compilers must not inherit the preload.
-    path = _module_path("sanitized") if _SANITIZE in os.environ else build("plain")
-    specification = importlib.util.spec_from_file_location("emulator.kernels", path)
+    sanitized = _SANITIZE in os.environ
+    return import_kernels(_module_path(BUILD, "sanitized") if sanitized else build("plain"))
+
+
+@functools.cache
+def import_kernels(path):
+    specification = importlib.util.spec_from_file_location(
+        f"{Path(path).parent.name}.kernels", path
+    )
     module = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
     return module
 
 
-def build(target):
+def build(target, source=SOURCE, folder=BUILD, settings=None):
+    """Builds one module of a CMake project, by default the emulator's, and returns its path."""
     import pybind11
 
-    BUILD.mkdir(parents=True, exist_ok=True)
-    with FileLock(BUILD / ".lock"):
-        if not (BUILD / "build.ninja").exists():
-            _run_cmake(
-                *("-GNinja", "-S", SOURCE, "-B", BUILD),
-                f"-DPython_EXECUTABLE={sys.executable}",
-                f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-            )
-        _run_cmake("--build", BUILD, "--target", target, "--parallel", str(os.cpu_count()))
-    return _module_path(target)
+    python = {"Python_EXECUTABLE": sys.executable, "pybind11_DIR": pybind11.get_cmake_dir()}
+    definitions = [f"-D{name}={value}" for name, value in (python | (settings or {})).items()]
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if not (folder / "build.ninja").exists():
+            _run_cmake("-GNinja", "-S", source, "-B", folder, *definitions)
+        _run_cmake("--build", folder, "--target", target, "--parallel", str(os.cpu_count()))
+    return _module_path(folder, target)
 
 
 def run_sanitized(*arguments):
@@ -83,8 +89,8 @@ def run_sanitized(*arguments):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-def _module_path(target):
-    return BUILD / target / f"kernels{sysconfig.get_config_var('EXT_SUFFIX')}"
+def _module_path(folder, target):
+    return folder / target / f"kernels{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
 def _run_cmake(*arguments):
