@@ -1,7 +1,7 @@
 """Detectors by name."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import torch
 
@@ -83,13 +83,11 @@ def create_model(
         options: The keywords of `BackboneOptions`, and those of `UniHead` or `TSST`.
     """
     family, unihead, backbone_name = parse_name(name)
-    if not isinstance(num_classes, int) or num_classes < 1:
+    if not _is_a(num_classes, int) or num_classes < 1:
         raise UserError(f"num_classes must be a whole number of at least 1; got {num_classes!r}")
     kind = FAMILIES[family]
     for_backbone, for_head = _keywords(BackboneOptions), _keywords(UniHead if unihead else kind)
-    if unknown := sorted(options.keys() - {*for_backbone, *for_head}):
-        known = ", ".join(for_head + for_backbone)
-        raise TypeError(f"{name} has no option {', '.join(unknown)}; its options are {known}")
+    _check_options(name, options, for_head | for_backbone)
 
     backbone_options = BackboneOptions(**{k: options[k] for k in for_backbone if k in options})
     head_options = {key: options[key] for key in for_head if key in options}
@@ -109,7 +107,31 @@ def create_model(
     return model
 
 
-def _keywords(builder: type) -> list[str]:
-    """The optional arguments of a class. A tower's width is the detector's to choose."""
-    arguments = inspect.signature(builder).parameters.values()
-    return [a.name for a in arguments if a.default is not a.empty and a.name != "channels"]
+def _keywords(builder: Any) -> dict[str, Any]:
+    """The optional arguments of a class, with their types. A tower's width is not the user's."""
+    arguments = inspect.signature(builder, eval_str=True).parameters.values()
+    return {
+        argument.name: argument.annotation
+        for argument in arguments
+        if argument.default is not argument.empty and argument.name != "channels"
+    }
+
+
+def _check_options(name: str, options: dict[str, Any], known: dict[str, Any]) -> None:
+    """Options often come from a command line, where `cab=flase` would pass for true."""
+    for key, value in options.items():
+        if key not in known:
+            raise TypeError(f"{name} has no option {key}; its options are {', '.join(known)}")
+        if not _is_a(value, known[key]):
+            expected = inspect.formatannotation(known[key])
+            raise TypeError(f"the option {key} must be {expected}; got {value!r}")
+
+
+def _is_a(value: Any, annotation: Any) -> bool:
+    if get_origin(annotation) is Literal:
+        return value in get_args(annotation)
+    if alternatives := get_args(annotation):
+        return any(_is_a(value, alternative) for alternative in alternatives)
+    if isinstance(value, bool):
+        return annotation is bool
+    return isinstance(value, int | float if annotation is float else annotation)

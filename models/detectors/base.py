@@ -1,6 +1,7 @@
 """The calling convention that all detectors share."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -76,6 +77,8 @@ class Detector(nn.Module):
         raise NotImplementedError
 
 
-def full_precision(tensor: Tensor) -> torch.autocast:
+def full_precision(tensor: Tensor) -> AbstractContextManager:
     """Suspends autocast on this tensor's device."""
-    return torch.autocast(tensor.device.type, enabled=False)
+    device = tensor.device.type
+    available = torch.amp.is_autocast_available(device)
+    return torch.autocast(device, enabled=False) if available else nullcontext()

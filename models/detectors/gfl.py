@@ -1,4 +1,4 @@
-"""GFL and GFLv2: ATSS's assignment, with a distribution for each side and IoU as the class target."""
+"""GFL and GFLv2: ATSS's assignment, a distribution for each side, and IoU as the class target."""
 
 from typing import Any, ClassVar
 

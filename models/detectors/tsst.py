@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,8 @@ from unihead_models.transformer.set_loss import set_losses
 
 QUERIES = 300
 _ENCODER_LAYERS = 6
+
+Wiring = Literal["released", "paper"]
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class TSST(Detector):
         *,
         num_shared: int = 3,
         num_split: int = 3,
-        wiring: str = "released",
+        wiring: Wiring = "released",
         dropout: float = 0.1,
     ) -> None:
         super().__init__(backbone, num_classes)
@@ -68,8 +71,8 @@ class TSST(Detector):
                 "num_shared and num_split must be at least 0, and not both 0; "
                 f"got {num_shared} and {num_split}"
             )
-        if wiring not in ("released", "paper"):
-            raise ValueError(f"wiring must be 'released' or 'paper'; got {wiring!r}")
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1; got {dropout}")
         self.wiring = wiring
         self.neck = nn.ModuleList(conv_block(c, 1, norm=True, bias=True) for c in backbone.channels)
         self.neck.append(conv_block(backbone.channels[-1], 3, stride=2, norm=True, bias=True))
@@ -186,7 +189,7 @@ class DeformableDETR(TSST):
         num_classes: int,
         *,
         num_shared: int = 6,
-        wiring: str = "paper",
+        wiring: Wiring = "paper",
         dropout: float = 0.1,
     ) -> None:
         super().__init__(

@@ -1,0 +1,204 @@
+"""Every family trains and predicts in every precision, on whatever a data set can hold."""
+
+import contextlib
+import copy
+import math
+
+import pytest
+import torch
+
+from unihead_models import create_model
+from unihead_models.factory import FAMILIES
+
+CLASSES = 3
+SMALL_TOWER = {"num_dat": 1, "num_cit": 1}
+SMALL_DECODERS = {"tsst": {"num_shared": 1, "num_split": 1}, "deformable_detr": {"num_shared": 2}}
+
+
+def small_model(family, unihead=True, **options):
+    if family in SMALL_DECODERS:
+        return create_model(f"{family}_r18", CLASSES, **SMALL_DECODERS[family], **options)
+    if unihead:
+        model = create_model(f"{family}_unihead_r18", CLASSES, **SMALL_TOWER, **options)
+    else:
+        model = create_model(f"{family}_r18", CLASSES, **options)
+    if "rcnn" in family:  # Fewer regions, for time.
+        model.rpn._post_nms_top_n = {"training": 8, "testing": 8}
+        model.roi_heads.detections_per_img = 2
+    else:  # Lets an untrained model's scores pass the threshold.
+        torch.nn.init.constant_(model.class_predictor.bias, -1)
+    return model
+
+
+def example(height, width, objects):
+    boxes = torch.tensor([[0.1, 0.1, 0.9, 0.8], [0.4, 0.3, 1.0, 1.0]])[:objects]
+    target = {
+        "boxes": boxes * torch.tensor([width, height, width, height]),
+        "labels": torch.tensor([CLASSES - 1, 0])[:objects],
+        "masks": torch.ones(objects, height, width, dtype=torch.uint8),
+    }
+    return torch.rand(3, height, width), target
+
+
+BATCHES = {
+    "mixed sizes": [(33, 60, 2), (40, 21, 0)],
+    "tiny": [(1, 2, 1)],
+    "no objects": [(20, 24, 0), (20, 24, 0)],
+}
+
+
+def batch(name):
+    return map(list, zip(*(example(*shape) for shape in BATCHES[name]), strict=True))
+
+
+def check_step(model, images, targets, precision=contextlib.nullcontext):
+    model.train().zero_grad()
+    with precision():
+        losses = model(images, targets)
+    for name, loss in losses.items():
+        assert (loss.dtype, loss.shape) == (torch.float32, ()), name
+        assert 0 <= loss < math.inf, name
+    sum(losses.values()).backward()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:  # DDP hangs on a parameter that gets no gradient.
+            assert parameter.grad is not None, name
+            assert parameter.grad.sum().isfinite(), name
+    return sum(losses.values()).item()
+
+
+def check_prediction(model, images, precision=contextlib.nullcontext):
+    with torch.no_grad(), precision():
+        detections = model.eval()(images)
+    for found, image in zip(detections, images, strict=True):
+        boxes, scores, labels = found["boxes"], found["scores"], found["labels"]
+        assert len(boxes) == len(scores) == len(labels) > 0
+        assert (boxes.dtype, scores.dtype) == (torch.float32, torch.float32)
+        assert ((labels >= 0) & (labels < CLASSES)).all()
+        assert (scores.diff() <= 0).all()
+        assert ((boxes >= 0) & (boxes <= torch.tensor(image.shape[:0:-1]).repeat(2))).all()
+        if model.needs_masks:
+            assert found["masks"].shape == (len(boxes), 1, *image.shape[1:])
+
+
+def autocast():
+    return torch.autocast("cpu", torch.bfloat16)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_trains_and_predicts_in_every_precision(family):
+    model = small_model(family, **({"dropout": 0.0} if family in SMALL_DECODERS else {}))
+    forms = [
+        (model, contextlib.nullcontext),
+        (model, autocast),
+        (copy.deepcopy(model).bfloat16(), contextlib.nullcontext),
+    ]
+    for name in BATCHES:
+        images, targets = batch(name)
+        totals = []
+        for form, precision in forms:
+            torch.manual_seed(0)  # The R-CNNs sample their regions.
+            totals.append(check_step(form, images, targets, precision))
+            check_prediction(form, images, precision)
+        assert totals == pytest.approx([totals[0]] * 3, rel=0.2), name
+
+
+@pytest.mark.parametrize("family", ["retinanet", "gflv2", "reppoints", "faster_rcnn"])
+def test_baseline_heads_train_and_predict(family):
+    model = small_model(family, unihead=False)
+    images, targets = batch("mixed sizes")
+    check_step(model, images, targets)
+    check_prediction(model, images)
+
+
+@pytest.mark.parametrize("family", ["freeanchor", "gflv2", "faster_rcnn", "tsst"])
+def test_a_diverged_model_gives_a_nan_loss(family):
+    model = small_model(family, unihead=False)
+    torch.nn.init.constant_(model.backbone.body.conv1.weight, math.nan)
+    assert sum(model(*batch("mixed sizes")).values()).isnan()
+
+
+@pytest.mark.parametrize("family", ["retinanet", "freeanchor", "fcos", "gflv2", "reppoints"])
+def test_assignment_and_losses_never_read_a_value(family):
+    """Meta tensors have no values, so whatever would wait for a GPU raises."""
+    with torch.device("meta"):
+        model = create_model(f"{family}_r18", CLASSES)
+    images, targets = batch("mixed sizes")
+    losses = model([image.to("meta") for image in images], targets)
+    assert all(loss.is_meta for loss in losses.values())
+
+
+def test_from_scratch_trains_everything_even_on_one_tiny_image():
+    model = small_model("atss", unihead=False, freeze_backbone=False)
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    check_step(model, *batch("tiny"))
+    check_step(model, *batch("mixed sizes"))
+    assert model.backbone.body.bn1.running_mean.any()
+
+
+def test_frozen_statistics_stay_put():
+    model = small_model("atss", unihead=False)
+    check_step(model, *batch("mixed sizes"))
+    assert not model.backbone.body.layer4[0].bn1.running_mean.any()
+
+
+def test_gflv2_never_reports_its_spare_class():
+    model = small_model("gflv2", unihead=False)
+    torch.nn.init.constant_(model.class_predictor.bias[-1:], 10)
+    check_prediction(model, [torch.rand(3, 32, 32)])
+
+
+def test_regions_are_pooled_alike_whatever_image_came_first():
+    first = small_model("faster_rcnn", unihead=False).eval()
+    second, image = copy.deepcopy(first), torch.rand(3, 64, 64)
+    with torch.no_grad():
+        first([torch.rand(3, 2, 2)])
+        torch.testing.assert_close(first([image]), second([image]))
+
+
+class TestBadInput:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def model():
+        return small_model("mask_rcnn", unihead=False)
+
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            ({"boxes": torch.tensor([[5.0, 5, 5, 9]])}, r"targets\[1\]\['boxes'\]\[0\] is \[5.0"),
+            ({"boxes": torch.tensor([[0, 0, math.inf, 9]])}, r"targets\[1\]\['boxes'\]\[0\]"),
+            ({"boxes": torch.tensor([[math.nan, 0, 4, 9]])}, r"targets\[1\]\['boxes'\]\[0\]"),
+            ({"boxes": torch.ones(1, 5)}, r"targets\[1\]\['boxes'\] must have shape \(N, 4\)"),
+            ({"boxes": [[0, 0, 4, 4]]}, r"targets\[1\]\['boxes'\] must be a tensor"),
+            (
+                {"labels": torch.tensor([CLASSES])},
+                r"\['labels'\]\[0\] is 3; labels run from 0 to 2",
+            ),
+            ({"labels": torch.tensor([-1])}, r"targets\[1\]\['labels'\]\[0\] is -1"),
+            ({"labels": torch.tensor([0, 1])}, "one for each box"),
+            ({"labels": torch.tensor([0.5])}, "must hold integers"),
+            ({"labels": None}, r"targets\[1\] has no 'labels'"),
+            ({"masks": None}, r"targets\[1\] has no 'masks'"),
+            ({"masks": torch.ones(1, 8, 9)}, r"must have shape \(1, 16, 16\)"),
+        ],
+    )
+    def test_targets(self, model, change, message):
+        image, target = example(16, 16, 1)
+        bad = {key: value for key, value in (target | change).items() if value is not None}
+        with pytest.raises((TypeError, ValueError), match=message):
+            model([image, image], [target, bad])
+
+    @pytest.mark.parametrize(
+        ("images", "targets", "message"),
+        [
+            ([], [], "images is empty"),
+            ([torch.zeros(3, 8, 8, dtype=torch.uint8)], None, r"images\[0\].*uint8"),
+            ([torch.zeros(8, 8, 3)], None, r"images\[0\] must have shape \(3, H, W\)"),
+            ([torch.zeros(3, 0, 8)], None, r"images\[0\] must have shape"),
+            (torch.zeros(3, 8, 8), None, "a list of RGB images"),
+            ([torch.zeros(3, 8, 8)], None, r"model.eval\(\)"),
+            ([torch.zeros(3, 8, 8)], [], "one per image; got 0"),
+        ],
+    )
+    def test_calls(self, model, images, targets, message):
+        with pytest.raises((TypeError, ValueError), match=message):
+            model(images, targets)
