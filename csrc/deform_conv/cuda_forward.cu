@@ -6,9 +6,9 @@
 //
 // In a step, every warp multiplies its part of the tile, and blends its share of the next step's
 // samples into the other buffer. Half of the warps do these in the opposite order, so that each
-// scheduler always has both tensor-core and arithmetic work. A warp requests corners a whole step
-// before it blends them, and weights arrive by asynchronous copies. Shared rows are 128 bytes, with
-// their 16-byte chunks swizzled by the row.
+// scheduler always has both tensor-core and arithmetic work. A warp's gathers are in flight while
+// it multiplies, and weights arrive by asynchronous copies. Shared rows are 128 bytes, with their
+// 16-byte chunks swizzled by the row.
 //
 // `input` has aligned, contiguous channels, and `weight` is contiguous (outputs, kh, kw, channels).
 #include <algorithm>

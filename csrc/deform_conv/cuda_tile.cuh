@@ -37,8 +37,8 @@ struct Storage {
       SwizzledRows<T, Tile::kPixels> samples[2];
       SwizzledRows<T, Tile::kOutputs> weights[Tile::kWeightStages];
     } operands;
-    alignas(
-        16) T results[Tile::kPixels][Tile::kOutputs + kChunk];  // Padded against bank conflicts.
+    // Padded against bank conflicts.
+    alignas(16) T results[Tile::kPixels][Tile::kOutputs + kChunk];
   };
   // Of one step. A warp writes and reads only those of the pixels that it gathers.
   Shares shares[Tile::kPixels];

@@ -29,6 +29,7 @@ endfunction()
 
 add_emulator(plain -O2)
 
-set(sanitizers -fsanitize=address,alignment,bounds,signed-integer-overflow,integer-divide-by-zero)
+set(sanitizers -fsanitize=address,alignment,bounds,float-cast-overflow
+  -fsanitize=signed-integer-overflow,integer-divide-by-zero)
 add_emulator(sanitized -O1 -g1 ${sanitizers} -fno-sanitize-recover=all)
 target_link_options(sanitized PRIVATE ${sanitizers})

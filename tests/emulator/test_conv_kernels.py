@@ -115,8 +115,17 @@ def make_pyramid(batch):
     }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_levels_in_one_launch(device, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "tiles"),
+    [
+        (torch.float32, cuda.TILES),
+        (torch.bfloat16, cuda.TILES[:1]),
+        (torch.float16, cuda.TILES[-1:]),
+    ],
+    ids=["columns", "large", "small"],
+)
+def test_levels_in_one_launch(device, monkeypatch, dtype, tiles):
+    monkeypatch.setattr(cuda, "TILES", tiles)
     check(make_pyramid(2), device, dtype, on_tokens, level_by_level)
 
 

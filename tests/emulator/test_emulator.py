@@ -64,8 +64,14 @@ def test_the_sanitizer_sees_an_overrun(fault):
 
 
 def test_the_kernels_pass_under_the_sanitizer():
-    files = [f"tests/emulator/test_{name}_kernels.py" for name in ("conv", "attn")]
-    options = ["-q", "-x", "-s", "-p", "no:cacheprovider", "-k", "not reverse"]
-    result = run_sanitized("-m", "pytest", *options, *files)
+    files = [
+        *(f"tests/emulator/test_{name}_kernels.py" for name in ("conv", "attn")),
+        *(
+            f"tests/ops/test_{name}.py"
+            for name in ("deform_conv", "deform_attn", "survival_inputs")
+        ),
+    ]
+    chosen = "forwards or (emulated and not dual_axial and not channel_attention)"
+    result = run_sanitized("-m", "pytest", "-qxs", "-p", "no:cacheprovider", "-k", chosen, *files)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[:5000]
     assert " passed" in result.stdout

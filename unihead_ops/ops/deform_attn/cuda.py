@@ -51,9 +51,9 @@ def _inputs(
 ) -> dict[str, Any]:
     def readable(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         tensor = cast(tensor, dtype)
-        return (
-            tensor if _cuda.is_gatherable(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
-        )
+        if _cuda.is_gatherable(tensor):
+            return tensor
+        return tensor.new_empty(tensor.shape).copy_(tensor)
 
     dtype = _cuda.coordinate_type(value, locations, weights)
     return {
