@@ -3,8 +3,6 @@
 import inspect
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-import torch
-
 from unihead_models.backbones import BACKBONES, BackboneOptions, create_backbone, is_backbone
 from unihead_models.detectors.atss import ATSS
 from unihead_models.detectors.base import Detector
@@ -16,6 +14,7 @@ from unihead_models.detectors.reppoints import RepPoints
 from unihead_models.detectors.retinanet import RetinaNet
 from unihead_models.detectors.tsst import TSST, DeformableDETR
 from unihead_models.errors import UserError
+from unihead_models.layers import prepare_convolutions
 from unihead_ops.nn import UniHead
 
 FAMILIES: dict[str, Any] = {
@@ -100,10 +99,7 @@ def create_model(
     else:
         model = kind(backbone, num_classes, **head_options)
     model.name, model.options = name, options
-    for module in model.modules():
-        # Otherwise every call would reorder the weights to match its channels-last input.
-        if isinstance(module, torch.nn.Conv2d) and module.groups != module.in_channels:
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    prepare_convolutions(model)
     return model
 
 

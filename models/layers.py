@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 WIDTH = 256
 
@@ -54,6 +55,27 @@ def with_class_prior(layer: _Layer, probability: float = 0.01) -> _Layer:
     assert layer.bias is not None
     nn.init.constant_(layer.bias, math.log(probability / (1 - probability)))
     return layer
+
+
+def prepare_convolutions(model: nn.Module) -> None:
+    """Readies every convolution of a model for channels-last maps of any size."""
+    for conv in model.modules():
+        if not isinstance(conv, nn.Conv2d):
+            continue
+        if conv.groups != conv.in_channels:  # Otherwise each call would reorder the weights.
+            conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if conv.stride[1] == 2 and 1 < conv.kernel_size[1] == 2 * int(conv.padding[1]) + 1:
+            conv.register_forward_pre_hook(_widen_single_column)
+
+
+def _widen_single_column(conv: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+    """Spells out one column of the zero padding, which leaves the result as it was.
+
+    On a CPU in bfloat16, PyTorch 2.14 returns uninitialised memory in the weight's gradient of a
+    padded convolution of stride 2, if its input is one column wide.
+    """
+    (x,) = inputs
+    return F.pad(x, (0, 1)) if conv.training and x.is_cpu and x.shape[3] == 1 else None
 
 
 def flatten_levels(levels: Sequence[Tensor], width: int) -> Tensor:

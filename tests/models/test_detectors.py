@@ -135,6 +135,16 @@ def test_from_scratch_trains_everything_even_on_one_tiny_image():
     assert model.backbone.body.bn1.running_mean.any()
 
 
+def test_a_map_of_one_column_gets_the_right_bfloat16_gradient():
+    conv = small_model("atss", unihead=False).neck.p7.conv
+    x = torch.randn(2, 256, 3, 1)
+    expected = torch.nn.functional.conv2d(x, conv.weight, conv.bias, stride=2, padding=1)
+    with autocast():
+        ours = conv(x).float()
+    gradients = [torch.autograd.grad(y.sum(), conv.weight) for y in (ours, expected)]
+    torch.testing.assert_close((ours, gradients[0]), (expected, gradients[1]), atol=0.05, rtol=0.02)
+
+
 def test_frozen_statistics_stay_put():
     model = small_model("atss", unihead=False)
     check_step(model, *batch("mixed sizes"))

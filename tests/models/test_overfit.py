@@ -3,6 +3,8 @@
 UNIHEAD_TEST_DATA=… pytest -m slow -s tests/models/test_overfit.py
 """
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -34,7 +36,7 @@ STEPS = {
 @pytest.fixture(scope="module")
 def photographs():
     dataset = load_dataset(real_data("coco"), "val")
-    chosen = [i for i in range(len(dataset)) if dataset.files[i].stem in PHOTOGRAPHS]
+    chosen = [i for i in range(len(dataset)) if Path(dataset.files[i]).stem in PHOTOGRAPHS]
     images, targets = map(list, zip(*(dataset[i] for i in chosen), strict=True))
     used = torch.cat([target["labels"] for target in targets]).unique()
     assert (len(images), len(used)) == (len(PHOTOGRAPHS), CLASSES)
