@@ -1,5 +1,6 @@
 """The fused tower against the plain one: results, and what fusing is meant to save."""
 
+import functools
 from collections import defaultdict
 
 import pytest
@@ -128,6 +129,28 @@ def test_blocks_by_themselves(kind, options):
     assert_close(step(*arguments), eager_step(*arguments), 1e-9)
 
 
+def test_folding_keeps_its_digits_when_products_may_round():
+    """As TF32 would on a GPU, every float32 product here rounds its operands to 11 bits."""
+
+    class RoundingProducts(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.bmm.default and args[0].dtype == torch.float32:
+                args = [((x.view(torch.int32) + 0x1000) & -0x2000).view(x.dtype) for x in args]
+            return operator(*args, **(kwargs or {}))
+
+    model = tower(num_stems=0, num_dat=0, locality=None)
+    colour = torch.randn(1, CHANNELS, 1, 1)
+    levels = [colour + 0.01 * level for level in pyramid(FOLDING)]
+    exact = eager_step(model, levels, dtype=torch.float64)
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    torch.backends.mkldnn.matmul.fp32_precision = "tf32"
+    try:
+        with RoundingProducts():
+            assert_close(step(model, levels), exact, 1e-3)
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = before
+
+
 def double_output(model):
     model.dat[0].project.register_forward_hook(lambda _layer, _inputs, output: 2 * output)
 
@@ -147,7 +170,18 @@ def average_all_batches(model):
             layer.momentum = None
 
 
-@pytest.mark.parametrize("alter", [double_output, wrap_layer, freeze_one_norm, average_all_batches])
+def replace_forward(model):
+    layer = model.dat[0].project
+    layer.forward = functools.partial(doubled_linear, layer)
+
+
+def doubled_linear(layer, x):
+    return 2 * nn.Linear.forward(layer, x)
+
+
+@pytest.mark.parametrize(
+    "alter", [double_output, wrap_layer, replace_forward, freeze_one_norm, average_all_batches]
+)
 def test_altered_layers_are_honoured(alter):
     model = tower()
     alter(model)
@@ -157,7 +191,7 @@ def test_altered_layers_are_honoured(alter):
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
 def test_results_repeat_bit_for_bit(backend):
-    model, levels = tower(deformable=False), pyramid(FOLDING)
+    model, levels = tower(num_stems=0), pyramid(FOLDING)  # cuDNN does not promise to repeat.
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     try:

@@ -1,6 +1,7 @@
 """The fused tower under PyTorch's compilers, on meta tensors, in DDP and in a CUDA graph."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -35,6 +36,14 @@ def test_one_graph_serves_every_size(monkeypatch):
         levels = pyramid(shapes)
         torch.testing.assert_close(both_ways(compiled, levels), both_ways(model, levels), **CLOSE)
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), **CLOSE)
+
+
+def test_compiled_float16_gradients_survive_a_large_gram_matrix():
+    model = tower(num_stems=0, num_dat=0, locality=None)
+    arguments = model, [torch.randn(1, CHANNELS, 1, 1) + pyramid([(100, 168)], batch=1)[0] / 2]
+    compile = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    compiled = step(*arguments, autocast=torch.float16, wrap=compile)
+    assert_close(compiled, step(*arguments, autocast=torch.float16), 1e-2)
 
 
 @pytest.mark.slow

@@ -1,15 +1,17 @@
 """Decides, call by call, between an operator's kernels and its eager form."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from unihead_ops._runtime.backend import CUDA, Backend, GpuKernels, cpu_backends, why_unavailable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Process-wide, like PyTorch's own backend flags: autograd recomputes checkpoints on other threads.
 _eager = False
@@ -63,13 +65,16 @@ def backend_for(tensor: Tensor) -> Backend:
     return CUDA if tensor.is_cuda else _cpu_backend or cpu_backends()[0]
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
 def _available(device: torch.device, needs: GpuKernels) -> bool:
     reason = why_unavailable(device, needs)
     if reason is not None and reason not in _reported:
         _reported.add(reason)
         warnings.warn(f"unihead_ops is using slow eager operators, because {reason}.", stacklevel=4)
     return reason is None
-
-
-# What torch.compiler.assume_constant_result sets, without the seconds that importing Dynamo takes.
-_available._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from unihead_ops.ops._levels import level_tokens
+from unihead_ops.ops._tensors import rounds_float32_products
 from unihead_ops.ops.channel_attention.reference import NORM_FLOOR
 from unihead_ops.ops.level_products import level_gram, level_linear
 
@@ -66,13 +67,18 @@ def folded_attention(
     """Both blocks' attention branches, from `(B, S, 2, C)` tokens normalised around `CENTRE`."""
     tokens, device = normal.flatten(2), normal.device.type
     gram = level_gram(tokens, sizes)
-    with nullcontext() if device == "meta" else torch.autocast(device, enabled=False):
-        matrices = _attention_matrices(pair, gram.flatten(0, 1))
+    # The lengths are small differences of the Gram matrix's entries, so they need all of float32.
+    # A compiled backward pass runs under the caller's autocast, which spares only float64.
+    is_autocast = device != "meta" and torch.is_autocast_enabled(device)
+    at_risk = rounds_float32_products(device) or (is_autocast and torch.compiler.is_compiling())
+    with torch.autocast(device, enabled=False) if is_autocast else nullcontext():
+        precise = (gram.double() if at_risk else gram).flatten(0, 1)
+        matrices = _attention_matrices(pair, precise, torch.finfo(gram.dtype).eps).to(gram.dtype)
     return level_linear(tokens, matrices.view(gram.shape), sizes).view(normal.shape)
 
 
-def _attention_matrices(pair: Sequence[CrossTaskAttention], gram: Tensor) -> Tensor:
-    """From `(n, 2C, 2C)` Gram matrices, those of the same shape that give the branches.
+def _attention_matrices(pair: Sequence[CrossTaskAttention], gram: Tensor, eps: float) -> Tensor:
+    """From `(n, 2C, 2C)` Gram matrices, accurate to `eps`, the matrices that give the branches.
 
     The indices below are n: image and level; s: the stream that is read; r: a block, numbered by
     the stream that gives its queries, which is not its own; h: head; i: a head's query; j: one of
@@ -92,9 +98,9 @@ def _attention_matrices(pair: Sequence[CrossTaskAttention], gram: Tensor) -> Ten
         key_rows = keys.flatten(1, 3)
         queries_within = queries_gram.diagonal(dim1=1, dim2=3).movedim(-1, 1)
         keys_within = torch.einsum("sic,nscd->nsid", key_rows, within)
-        diagonal = within.detach().diagonal(dim1=2, dim2=3).mean(-1, keepdim=True)
-        of_queries = _inverse_lengths(queries, queries_within, diagonal).unflatten(2, (heads, -1))
-        of_keys = _inverse_lengths(key_rows, keys_within, diagonal).unflatten(2, (2, heads, -1))
+        noise = eps * within.detach().diagonal(dim1=2, dim2=3).mean(-1, keepdim=True)
+        of_queries = _inverse_lengths(queries, queries_within, noise).unflatten(2, (heads, -1))
+        of_keys = _inverse_lengths(key_rows, keys_within, noise).unflatten(2, (2, heads, -1))
         scores = (
             scores * of_queries[..., None, None] * of_keys.permute(0, 2, 3, 1, 4)[:, :, :, None]
         )
@@ -131,7 +137,7 @@ def _stream_weights(blocks: Sequence[CrossTaskAttention]) -> Tensor:
     return (weight + row_mean[..., None]).unflatten(0, (2, 3))
 
 
-def _inverse_lengths(rows: Tensor, rows_gram: Tensor, mean_diagonal: Tensor) -> Tensor:
+def _inverse_lengths(rows: Tensor, rows_gram: Tensor, gram_noise: Tensor) -> Tensor:
     """`1 / √(w G wᵀ)` for each row `w`, where no square counts as less than its rounding error."""
-    rounding = torch.finfo(rows.dtype).eps * mean_diagonal * rows.detach().square().sum(-1)
+    rounding = gram_noise * rows.detach().square().sum(-1)
     return (rows_gram * rows).sum(-1).clamp(min=rounding + NORM_FLOOR**2).rsqrt()

@@ -234,7 +234,7 @@ def _members(modules: nn.ModuleList) -> list[Any]:
 
 def _is_stock(layer: nn.Module) -> bool:
     kind = type(layer)
-    if layer._forward_pre_hooks or layer._forward_hooks:
+    if layer._forward_pre_hooks or layer._forward_hooks or "forward" in layer.__dict__:
         return False
     if layer._backward_pre_hooks or layer._backward_hooks:
         return False

@@ -5,6 +5,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from unihead_ops._runtime import constant_when_compiled
+
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 
@@ -42,3 +44,10 @@ def dense_rows(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
     if tensor is None or (tensor.dtype == dtype and tensor.stride(-1) == 1):
         return tensor
     return dense(tensor, dtype)
+
+
+@constant_when_compiled
+def rounds_float32_products(device_type: str) -> bool:
+    """Whether the user has let matrix products round float32 operands, to TF32 or bfloat16."""
+    library = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
+    return library.matmul.fp32_precision in ("tf32", "bf16")

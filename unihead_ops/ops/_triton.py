@@ -18,6 +18,7 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from unihead_ops.ops._levels import level_tokens
+from unihead_ops.ops._tensors import rounds_float32_products
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -52,7 +53,7 @@ def block_size(size: int, smallest: int = 16, largest: int = 2**20) -> int:
 
 def dot_precision(dtype: torch.dtype) -> str:
     """The `PRECISION` of `dot`: TF32 only where PyTorch's own matrix products would use it."""
-    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    allowed = dtype == torch.float32 and rounds_float32_products("cuda")
     return "tf32" if allowed else "ieee"
 
 
@@ -62,7 +63,17 @@ def dot(a, b, total, PRECISION: tl.constexpr):
     if INTERPRETED:  # The interpreter would multiply bfloat16's bits as integers.
         a = a.to(tl.float32)
         b = b.to(tl.float32)
+    if PRECISION == "tf32":
+        a = _nearest_tf32(a)
+        b = _nearest_tf32(b)
     return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def _nearest_tf32(x):
+    """Tensor cores cut off the low 13 bits, which would make every product a little too small."""
+    rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
 
 
 @triton.jit
