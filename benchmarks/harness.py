@@ -13,6 +13,8 @@ from unihead_ops._measure import clocks
 from unihead_ops._measure.inputs import Inputs
 
 OURS = "ours"
+# torchvision launches on the default stream, so a capture would silently leave its kernels out.
+_ON_THE_DEFAULT_STREAM = ("torchvision", "eager + torchvision", "compiled")
 # "step" calls a contender with gradients on, and leaves any backward pass to it.
 Pass = Literal["forward", "forward+backward", "step"]
 
@@ -173,6 +175,8 @@ def _captured(steps: Mapping[str, clocks.Step]) -> dict[str, clocks.Step]:
     """A CUDA graph's replay for each step that can be captured."""
     replays: dict[str, clocks.Step] = {}
     for name, step in steps.items():
+        if name in _ON_THE_DEFAULT_STREAM:
+            continue
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         try:
