@@ -194,9 +194,17 @@ def backward(
         else:
             backend.launch("deform_conv_columns", **fields, **part._asdict())
         if needs_weight:
-            term = torch.bmm(gradients.mT, columns, out=torch.empty_like(matrices))
-            grad_weight = term if grad_weight is None else grad_weight.float().add_(term)
+            term = _wide_product(gradients.mT, columns)
+            grad_weight = term if grad_weight is None else grad_weight.add_(term)
 
     if grad_weight is not None:
         grad_weight = grad_weight.view(outputs, *weight.shape[2:], -1).permute(0, 3, 1, 2)
     return sums.finish(backend, input), grad_offset, grad_mask, grad_weight
+
+
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """In float32 throughout. For a half-precision result, cuBLAS may round its partial sums too."""
+    product = a.new_empty(*a.shape[:2], b.shape[2], dtype=torch.float32)
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.bmm(a, b, torch.float32, out=product)
+    return torch.bmm(a.float(), b.float(), out=product)
