@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from unihead_models import flops
 
 IMAGE_SIZE = (800, 1280)
+_AS_RELEASED = {"fcos": {"caffe_style": True}}
 
 
 class Row(NamedTuple):
@@ -25,7 +26,7 @@ class Row(NamedTuple):
 
 def _families(table: str, rows: dict[str, tuple[float, ...]], **options: Any) -> list[Row]:
     return [
-        Row(table, f"{family}{head}_r50", options, *figures)
+        Row(table, f"{family}{head}_r50", options | _AS_RELEASED.get(family, {}), *figures)
         for family, row in rows.items()
         for head, figures in (("", row[:2]), ("_unihead", row[2:]))
     ]
@@ -116,7 +117,10 @@ def markdown_line(result: dict[str, Any]) -> str:
     cells = [result["table"], f"`{result['model']}`", options]
     for figure in ("parameters", "macs"):
         ours, theirs = result[figure], result[f"paper_{figure}"]
-        cells += [f"{ours:.2f}", f"{theirs:.2f} ({ours / theirs - 1:+.1%})" if theirs else ""]
+        cells += [
+            f"{ours:.2f}",
+            f"{theirs:.2f} ({round(ours / theirs - 1, 3) + 0:+.1%})" if theirs else "",
+        ]
     return f"| {' | '.join(cells)} |"
 
 
