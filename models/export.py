@@ -55,7 +55,7 @@ def export_onnx(model: nn.Module, path: Path, sample: Image.Image | None = None)
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise UserError(f"Exporting needs more packages. Run: pip install {' '.join(missing)}")
 
-    say(f"Exporting {card.name}.")
+    say(f"Exporting {card.name}. Tracing it for images of any size can take a few minutes.")
     detect = _Detect(model).eval()
     contents = _trace(detect, card.header())
     short, long = card.image_size

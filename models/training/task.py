@@ -64,8 +64,8 @@ class DetectionTask(lightning.LightningModule):
             rank=self.global_rank,
             world_size=self.trainer.world_size,
         )
-        # On resuming, workers start to load before Lightning sets the epoch.
-        sampler.set_epoch(self.current_epoch)
+        # On resuming, workers start to load before Lightning has advanced its epoch.
+        sampler.set_epoch(self.global_step // self.recipe.steps_per_epoch)
         augmentation = Augmentation(self.recipe.image_size, self.recipe.scaling)
         return training_loader(self.train_set, augmentation, sampler, self._workers, self.device)
 

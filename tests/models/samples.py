@@ -132,6 +132,8 @@ def confident_model(name="gfl_unihead_r18", classes=CLASSES, **options):
     for parameter in model.parameters():
         if torch.allclose(parameter, torch.tensor(prior), atol=1e-3):
             parameter.data.normal_(-0.5, 0.3)
+    if name.startswith("gfl"):  # Its first boxes would all fill the image, and NMS would keep one.
+        model.box_predictor.bias.data.copy_(-0.5 * torch.arange(17).repeat(4))
     return model
 
 
