@@ -63,7 +63,7 @@ def prepare_convolutions(model: nn.Module) -> None:
         if not isinstance(conv, nn.Conv2d):
             continue
         if conv.groups != conv.in_channels:  # Otherwise each call would reorder the weights.
-            conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            conv.to(memory_format=torch.channels_last)
         if conv.stride[1] == 2 and 1 < conv.kernel_size[1] == 2 * int(conv.padding[1]) + 1:
             conv.register_forward_pre_hook(_widen_single_column)
 

@@ -19,10 +19,10 @@ def best_pairs(logits: Tensor, limit: int) -> tuple[Tensor, Tensor, Tensor]:
     """The best (candidate, class) pairs of `(B, N, classes)` logits: score, candidate and class."""
     _, count, classes = logits.shape
     # The best pairs all lie in the best candidates, and a maximum is far cheaper than a top-k.
-    count = torch.sym_min(count, limit)
-    shortlist = logits.amax(-1).topk(count).indices
+    kept = torch.sym_min(count, limit)
+    shortlist = logits.amax(-1).topk(kept).indices
     logits = logits.gather(1, shortlist[..., None].expand(-1, -1, classes))
-    best, index = logits.flatten(1).topk(torch.sym_min(count * classes, limit))
+    best, index = logits.flatten(1).topk(torch.sym_min(kept * classes, limit))
     return best.sigmoid(), shortlist.gather(1, index // classes), index % classes
 
 

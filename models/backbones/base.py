@@ -47,6 +47,7 @@ class Backbone(nn.Module):
         normalization: What the network expects of its input.
     """
 
+    body: Any
     size_multiple = 32  # of the input's height and width
 
     def __init__(
@@ -55,12 +56,13 @@ class Backbone(nn.Module):
         super().__init__()
         self.strides = tuple(strides)
         last = tuple(range(-len(strides), 0))
-        self.body: Any = timm.create_model(
+        body: Any = timm.create_model(
             name, pretrained, features_only=True, out_indices=last, **timm_options
         )
-        self.channels: list[int] = self.body.feature_info.channels()
-        self._reductions: list[int] = self.body.feature_info.reduction()
-        config = self.body.pretrained_cfg
+        self.body = body
+        self.channels: list[int] = body.feature_info.channels()
+        self._reductions: list[int] = body.feature_info.reduction()
+        config = body.pretrained_cfg
         self.normalization = Normalization(tuple(config["mean"]), tuple(config["std"]))
         self._frozen_statistics = False
 

@@ -121,7 +121,8 @@ class TSST(Detector):
         code = sine_code(proposals).flatten(2).to(self.level_embed.dtype)
         position, class_x = self.query_projection(code).chunk(2, -1)
         box_x, class_references, box_references = class_x, proposals, proposals
-        logits, boxes = [], []
+        logits: list[Tensor] = []
+        boxes: list[Tensor] = []
 
         def run(layer: nn.Module, x: Tensor, references: Tensor) -> Tensor:
             return layer(x, position, layout.on_each_level(references), memory, layout)
@@ -163,7 +164,7 @@ class TSST(Detector):
             decoder = set_losses(queries.logits, queries.boxes, objects)
             encoder = set_losses(tokens.logits, tokens.boxes, classless)
         suffixes = [*(f"_{index}" for index in range(len(queries.logits) - 1)), "", "_enc"]
-        losses = {}
+        losses: Losses = {}
         for name in decoder:
             values = torch.cat([decoder[name], encoder[name]]) / count
             losses |= {name + suffix: x for suffix, x in zip(suffixes, values, strict=True)}

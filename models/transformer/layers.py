@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from unihead_models.layers import WIDTH, with_class_prior
 from unihead_models.transformer.geometry import TokenLayout
 from unihead_ops.nn import MSDeformAttn
+from unihead_ops.ops.linear import linear
 
 LEVELS, HEADS, POINTS = 4, 8, 4
 _HIDDEN = 1024
@@ -21,6 +22,15 @@ def xavier(module: _Module) -> _Module:
         if parameter.ndim > 1:
             nn.init.xavier_uniform_(parameter)
     return module
+
+
+class _WideLinear(nn.Linear):
+    """The feed-forward products are a third of the model's work, so they take the fastest route."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_cpu and not torch.is_autocast_enabled("cpu"):
+            return linear(input, self.weight, self.bias)
+        return super().forward(input)
 
 
 class _AddAndNorm(nn.LayerNorm):
@@ -39,9 +49,9 @@ class EncoderLayer(nn.Module):
         super().__init__()
         self.attention = MSDeformAttn(WIDTH, LEVELS, HEADS, POINTS)
         self.attention_norm = _AddAndNorm(dropout)
-        self.expand = xavier(nn.Linear(WIDTH, _HIDDEN))
+        self.expand = xavier(_WideLinear(WIDTH, _HIDDEN))
         self.dropout = nn.Dropout(dropout)
-        self.contract = xavier(nn.Linear(_HIDDEN, WIDTH))
+        self.contract = xavier(_WideLinear(_HIDDEN, WIDTH))
         self.feed_forward_norm = _AddAndNorm(dropout)
 
     def forward(
@@ -50,7 +60,7 @@ class EncoderLayer(nn.Module):
         """`references` are `(B, N, levels, 2 or 4)`, as from `layout.on_each_level`."""
         read = self.attention(x + position, references, memory, layout.shapes, None, layout.padding)
         x = self.attention_norm(x, read)
-        # On a matrix the product is no view, so the ReLU can overwrite it at no cost to autograd.
+        # PyTorch's product of matrices is no view, so overwriting it costs autograd nothing.
         hidden = self.dropout(self.expand(x.flatten(0, 1)).relu_())
         return self.feed_forward_norm(x, self.contract(hidden).view_as(x))
 

@@ -127,6 +127,22 @@ def test_assignment_and_losses_never_read_a_value(family):
     assert all(loss.is_meta for loss in losses.values())
 
 
+@pytest.mark.parametrize(
+    ("family", "factor"), [("atss", 2), ("fcos", 2), ("tsst", 2), ("retinanet", 1)]
+)
+def test_divisors_are_averaged_over_processes(family, factor, monkeypatch):
+    model = small_model(family, unihead=False, **({"dropout": 0.0} if family == "tsst" else {}))
+    image, target = example(96, 96, 2)
+    with torch.no_grad():
+        alone = model([image], [target])
+        # A second process that adds nothing to any sum halves every shared divisor.
+        monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+        monkeypatch.setattr(torch.distributed, "all_reduce", lambda value: None)
+        together = model([image], [target])
+    torch.testing.assert_close(together, {name: factor * loss for name, loss in alone.items()})
+
+
 def test_from_scratch_trains_everything_even_on_one_tiny_image():
     model = small_model("atss", unihead=False, freeze_backbone=False)
     assert all(parameter.requires_grad for parameter in model.parameters())
