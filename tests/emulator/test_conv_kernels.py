@@ -51,6 +51,15 @@ def test_each_tile_with_every_edge_ragged(device, monkeypatch, tile, dtype, layo
     check_forward(made, device, dtype)
 
 
+def test_a_lone_output_may_have_any_stride(device):
+    made = make(1, 3, 4, out_channels=1, kernel=(2, 1))
+    arguments = convert(made, device, torch.float16, CASE.precise)
+    expected = deform_conv2d(**arguments)
+    weight = arguments["weight"].detach().contiguous(memory_format=torch.channels_last)
+    arguments["weight"] = weight.as_strided(weight.shape, (1, *weight.stride()[1:]))
+    assert torch.equal(deform_conv2d(**arguments), expected)
+
+
 @pytest.mark.parametrize("tile", [cuda.TILES[0], cuda.TILES[-1]], ids=["large", "small"])
 @pytest.mark.parametrize(
     "options",

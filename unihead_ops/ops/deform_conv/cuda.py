@@ -85,7 +85,9 @@ def _even_step(total: int, most: int) -> int:
 
 def _taps_first(weight: Tensor) -> Tensor:
     """`(outputs, kh, kw, channels of a group)`, contiguous and aligned."""
-    weight = weight.permute(0, 2, 3, 1).contiguous()
+    weight = weight.permute(0, 2, 3, 1)
+    # An axis of one may keep any stride, yet even a copy that is switched off must be aligned.
+    weight = weight.contiguous().view(-1).view(weight.shape)
     return weight if weight.data_ptr() % _cuda.CHUNK_BYTES == 0 else weight.clone()
 
 
