@@ -22,7 +22,8 @@ DETECTIONS_FILE = "detections.json"
 def annotate_files(model: nn.Module, inputs: Sequence[Path], out: Path, threshold: float) -> None:
     """Detect objects in image files and folders. A bad image is reported once the rest are done."""
     pictures = _picture_paths(_image_files(inputs, out), out)
-    records, failures = [], 0
+    records: list[dict[str, Any]] = []
+    failures = 0
     with progress_bar() as progress:
         for file in progress.track(pictures, description="Detecting"):
             try:

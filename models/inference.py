@@ -58,14 +58,9 @@ def predict(
     `model` comes from `load`. `image` is a file, a Pillow image, or a `(3, H, W)` RGB tensor,
     either uint8 or in [0, 1]. It is resized as the model's training images were.
     """
-    if isinstance(image, Image.Image):
-        image = pil_to_tensor(to_rgb(ImageOps.exif_transpose(image)))
-    elif isinstance(image, str | PathLike):
-        image = pil_to_tensor(read_image(Path(image)))
-    elif not isinstance(image, Tensor) or image.ndim != 3 or len(image) != 3:
-        raise UserError("An image must be a path, a Pillow image or a (3, H, W) tensor.")
-    height, width = image.shape[1:]
-    resized = resize_image(image, *card_of(model).image_size)
+    pixels = _as_tensor(image)
+    height, width = pixels.shape[1:]
+    resized = resize_image(pixels, *card_of(model).image_size)
     return detect(model, resized, (width, height), threshold)
 
 
@@ -94,3 +89,13 @@ def detect(
 def _full_size_mask(probabilities: Tensor, size: tuple[int, int]) -> Rle:
     full = functional.interpolate(probabilities[None].float(), size[::-1], mode="bilinear")
     return encode_mask((full[0, 0] > 0.5).cpu().numpy())
+
+
+def _as_tensor(image: object) -> Tensor:
+    if isinstance(image, Image.Image):
+        return pil_to_tensor(to_rgb(ImageOps.exif_transpose(image)))
+    if isinstance(image, str | PathLike):
+        return pil_to_tensor(read_image(Path(image)))
+    if isinstance(image, Tensor) and image.ndim == 3 and len(image) == 3:
+        return image
+    raise UserError("An image must be a path, a Pillow image or a (3, H, W) tensor.")

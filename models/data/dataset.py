@@ -76,7 +76,7 @@ class DetectionDataset(Dataset[tuple[Tensor, Target]]):
 
         limits = np.tile(self.sizes[self._image_of], 2)
         self._clipped = self.boxes.clip(0, limits).astype(np.float32)
-        self._empty = (self._clipped[:, 2:] <= self._clipped[:, :2]).any(axis=1)
+        self._empty = (self._clipped[:, 2:] - self._clipped[:, :2]).min(axis=1) <= 0
         self.trained_on = ~(self._empty | self.crowd | self.difficult)
         self.has_masks = bool(self._has_mask.any() and self._has_mask[self.trained_on].all())
         self.with_masks = self.has_masks

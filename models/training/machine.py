@@ -34,6 +34,10 @@ class Machine:
         chosen = choose_device(device)
         gpus = torch.cuda.device_count() if chosen.type == "cuda" else None
         nodes, per_node = _launched_processes() or (1, processes or gpus or 1)
+        if processes and processes != per_node:
+            raise UserError(
+                f"--processes is {processes}, but the launcher started {per_node} here."
+            )
         if gpus is not None and per_node > gpus:
             raise UserError(f"{per_node} processes need a GPU each, and PyTorch finds {gpus}.")
         if precision == "auto":
@@ -81,6 +85,8 @@ def _launched_processes() -> tuple[int, int] | None:
         per_node = int(os.environ["LOCAL_WORLD_SIZE"])
         return int(os.environ["WORLD_SIZE"]) // per_node, per_node
     if SLURMEnvironment.detect():
-        nodes = int(os.environ.get("SLURM_NNODES", 1))
-        return nodes, int(os.environ["SLURM_NTASKS"]) // nodes
+        nodes, tasks = int(os.environ.get("SLURM_NNODES", 1)), int(os.environ["SLURM_NTASKS"])
+        if tasks > 1 and "SLURM_NTASKS_PER_NODE" not in os.environ:
+            raise UserError("Under SLURM, ask for --ntasks-per-node, one for each GPU.")
+        return nodes, tasks // nodes
     return None

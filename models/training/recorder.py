@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -124,7 +125,7 @@ class Recorder(lightning.Callback):
         weights.save(self._task.model, self._folder.path / weights.LAST_WEIGHTS)
         self._folder.write_log(self.history)
 
-    def _in_first_process(self, trainer: lightning.Trainer, write: Any) -> None:
+    def _in_first_process(self, trainer: lightning.Trainer, write: Callable[[], None]) -> None:
         problem = None
         try:
             if trainer.is_global_zero:

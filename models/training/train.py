@@ -84,8 +84,9 @@ def train(job: Job, machine: Machine) -> None:
     model = _initial_model(job, train_set.classes, recipe, resuming=checkpoint is not None)
     if machine.compile:
         # The parts that map tensors to tensors. Assignment and NMS have data-dependent shapes.
-        for part in model.children():
-            part.compile(dynamic=True)
+        for name, part in model.named_children():
+            if name in ("backbone", "neck", "tower"):
+                part.compile(dynamic=True)
     _say_once(
         f"Training {job.model} for {recipe.epochs} epochs of {recipe.steps_per_epoch:,} steps, at "
         f"batch size {recipe.batch_size} and learning rate {recipe.learning_rate:.2g}, on "
@@ -143,6 +144,8 @@ def _fit(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PossibleUserWarning)
         warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
+        # DDP also compares the strides of axes of length 1, which mean nothing.
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
         placement = machine.trainer_arguments()
         placement["plugins"].append(SafeCheckpointIO())
         trainer = lightning.Trainer(
