@@ -1,14 +1,20 @@
 """Our parameters and multiply-adds beside the papers': `python -m benchmarks.flops`.
 
-UniHead's Tables I, III to V and VII to XI, and TSST's Table 1, for one 800×1280 image.
+UniHead's Tables I, III to V and VII to XI, and TSST's Table 1, for one 800×1280 image. With
+`--latency`, each model also predicts on such an image, fused and eager.
 """
 
 import argparse
 import json
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from unihead_models import flops
+import torch
+
+from benchmarks.report import milliseconds, table
+from unihead_models import create_model, flops
+from unihead_ops import use_backend
+from unihead_ops._measure import clocks
 
 IMAGE_SIZE = (800, 1280)
 _AS_RELEASED = {"fcos": {"caffe_style": True}}
@@ -111,8 +117,25 @@ def compare(row: Row) -> dict[str, Any]:
     }
 
 
+def latency(row: Row) -> dict[str, float]:
+    """Seconds for one prediction with random weights: in float16 on a GPU, or else in float32."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = create_model(row.name, **row.options).to(device).eval()
+    images = [torch.rand(3, *IMAGE_SIZE, device=device)]
+
+    @torch.no_grad()
+    def predict(form: Any) -> object:
+        with use_backend(form), torch.autocast(device.type, enabled=device.type == "cuda"):
+            return model(images)
+
+    steps = {form: partial(predict, form) for form in ("fused", "eager")}
+    for step in steps.values():
+        step()
+    return clocks.median_seconds(steps, device, budget=0.5)
+
+
 def markdown_line(result: dict[str, Any]) -> str:
-    """One result of `compare`, as a line under `HEADER`."""
+    """One result of `compare`, as a line under `header`."""
     options = ", ".join(f"{key}={value}" for key, value in result["options"].items())
     cells = [result["table"], f"`{result['model']}`", options]
     for figure in ("parameters", "macs"):
@@ -121,25 +144,31 @@ def markdown_line(result: dict[str, Any]) -> str:
             f"{ours:.2f}",
             f"{theirs:.2f} ({round(ours / theirs - 1, 3) + 0:+.1%})" if theirs else "",
         ]
+    cells += [milliseconds(seconds) for seconds in result.get("seconds", {}).values()]
     return f"| {' | '.join(cells)} |"
 
 
-HEADER = (
-    "| table | model | options | parameters, M | paper (ours differs by) "
-    "| multiply-adds, G | paper (ours differs by) |\n" + "| --- " * 7 + "|"
-)
+def header(with_latency: bool = False) -> str:
+    paper = "paper (ours differs by)"
+    names = ["table", "model", "options", "parameters, M", paper, "multiply-adds, G", paper]
+    return table(names + ["fused, ms", "eager, ms"] * with_latency, [])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--table", choices=dict.fromkeys(row.table for row in ROWS))
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--latency", action="store_true", help="time each model too")
     arguments = parser.parse_args()
-    results = (compare(row) for row in ROWS if arguments.table in (None, row.table))
+    results = (
+        compare(row) | ({"seconds": latency(row)} if arguments.latency else {})
+        for row in ROWS
+        if arguments.table in (None, row.table)
+    )
     if arguments.json:
         print(json.dumps({"rows": list(results)}))
         return
-    print(HEADER)
+    print(header(arguments.latency))
     for result in results:
         print(markdown_line(result), flush=True)
 

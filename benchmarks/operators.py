@@ -23,7 +23,7 @@ def deform_conv2d(settings: Settings) -> Iterator[Benchmark]:
     shapes = pyramid(*settings.image_size)
     for offsets, channels_last in itertools.product(OFFSETS, (False, True)):
         case = f"{offsets}, {'channels-last' if channels_last else 'NCHW'}"
-        options = {"offsets": offsets, "channels_last": channels_last}
+        options: dict[str, Any] = {"offsets": offsets, "channels_last": channels_last}
         if not settings.on_gpu:
             yield _convolution(
                 settings, f"{shapes[1][0]}×{shapes[1][1]}, {case}", shapes[1:2], **options

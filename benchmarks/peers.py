@@ -137,10 +137,9 @@ def sdpa_dual_axial(
     """Each column, and then each row, as one sequence of `scaled_dot_product_attention`."""
 
     def along_rows(*maps: Tensor) -> Tensor:
-        sequences = (tensor.flatten(0, 1).transpose(1, 2) for tensor in maps)
-        return (
-            scaled_dot_product_attention(*sequences).transpose(1, 2).unflatten(0, maps[0].shape[:2])
-        )
+        query, key, value = (tensor.flatten(0, 1).transpose(1, 2) for tensor in maps)
+        attended = scaled_dot_product_attention(query, key, value)
+        return attended.transpose(1, 2).unflatten(0, maps[0].shape[:2])
 
     (column_q, row_q), (column_k, row_k) = q.unbind(3), k.unbind(3)
     columns = along_rows(*(tensor.transpose(1, 2) for tensor in (column_q, column_k, v)))

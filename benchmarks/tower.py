@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from benchmarks import assemblies
 from benchmarks.harness import OURS, Benchmark, Contender, Settings
@@ -43,11 +43,13 @@ def _tower(
     """Inference in eval mode, and then training. Half precision is autocast, as users run it."""
     model = UniHead(channels).to(settings.device)
     if channels_last:
-        model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model = model.to(memory_format=torch.channels_last)
     inputs = settings.inputs(batch)
     levels = [inputs.feature_map(shape, channels, channels_last) for shape in shapes]
 
-    def contender(build: Callable[[], assemblies.Assembly], module: nn.Module = model) -> Contender:
+    def contender(
+        build: Callable[[], assemblies.Assembly], module: Callable[..., Any] = model
+    ) -> Contender:
         assembly = build()
 
         def forward() -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from unihead_models.layers import WIDTH, with_class_prior
 from unihead_models.transformer.geometry import TokenLayout
 from unihead_ops.nn import MSDeformAttn
-from unihead_ops.ops.linear import linear
+from unihead_ops.nn.linear import WideLinear
 
 LEVELS, HEADS, POINTS = 4, 8, 4
 _HIDDEN = 1024
@@ -22,15 +22,6 @@ def xavier(module: _Module) -> _Module:
         if parameter.ndim > 1:
             nn.init.xavier_uniform_(parameter)
     return module
-
-
-class _WideLinear(nn.Linear):
-    """The feed-forward products are a third of the model's work, so they take the fastest route."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if input.is_cpu and not torch.is_autocast_enabled("cpu"):
-            return linear(input, self.weight, self.bias)
-        return super().forward(input)
 
 
 class _AddAndNorm(nn.LayerNorm):
@@ -49,9 +40,9 @@ class EncoderLayer(nn.Module):
         super().__init__()
         self.attention = MSDeformAttn(WIDTH, LEVELS, HEADS, POINTS)
         self.attention_norm = _AddAndNorm(dropout)
-        self.expand = xavier(_WideLinear(WIDTH, _HIDDEN))
+        self.expand = xavier(WideLinear(WIDTH, _HIDDEN))
         self.dropout = nn.Dropout(dropout)
-        self.contract = xavier(_WideLinear(_HIDDEN, WIDTH))
+        self.contract = xavier(WideLinear(_HIDDEN, WIDTH))
         self.feed_forward_norm = _AddAndNorm(dropout)
 
     def forward(

@@ -39,4 +39,4 @@ def test_every_option_is_listed(name):
 @pytest.mark.slow
 def test_the_table_of_counts_is_current():
     lines = [flops.markdown_line(flops.compare(row)) for row in flops.ROWS]
-    assert "\n".join([flops.HEADER, *lines]) in PAGE
+    assert "\n".join([flops.header(), *lines]) in PAGE

@@ -67,7 +67,7 @@ def test_table_iv(row):
     result = tables.compare(row)
     assert result["parameters"] == pytest.approx(row.parameters, abs=0.005)
     assert result["macs"] == pytest.approx(row.macs, rel=0.01)
-    assert tables.markdown_line(result).count("|") == tables.HEADER.count("|") // 2
+    assert tables.markdown_line(result).count("|") == tables.header().count("|") // 2
 
 
 def test_masks_cost_what_their_layers_do():

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from unihead_ops.nn.linear import WideLinear
 from unihead_ops.ops.deform_attn import deform_attn_samples
 from unihead_ops.ops.deform_attn.table import Shapes
 
@@ -24,10 +25,10 @@ class MSDeformAttn(nn.Module):
         self.d_model, self.n_levels = d_model, n_levels
         self.n_heads, self.n_points = n_heads, n_points
         samples = n_heads * n_levels * n_points
-        self.sampling_offsets = nn.Linear(d_model, 2 * samples)
-        self.attention_weights = nn.Linear(d_model, samples)
-        self.value_proj = nn.Linear(d_model, d_model)
-        self.output_proj = nn.Linear(d_model, d_model)
+        self.sampling_offsets = WideLinear(d_model, 2 * samples)
+        self.attention_weights = WideLinear(d_model, samples)
+        self.value_proj = WideLinear(d_model, d_model)
+        self.output_proj = WideLinear(d_model, d_model)
         self.reset_parameters()
 
     @torch.no_grad()
