@@ -78,7 +78,9 @@ class Tower(nn.Module):
 
 
 def pyramid(x):
-    return [x, nn.functional.max_pool2d(x, 3, stride=2, padding=1)]
+    # Not pooling, which in torch 2.11 fixes whether a size is odd or even.
+    blur = x.new_full((CHANNELS, 1, 3, 3), 1 / 3)
+    return [x, torch.conv2d(x, blur, stride=2, padding=1, groups=CHANNELS)]
 
 
 # Each model, and the ONNX node that does its work.

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+import torch._dynamo
 import torch.distributed as dist
 
 from tests.nn.towers import CHANNELS, FOLDING, SMALL, assert_close, pyramid, step, tower
@@ -25,8 +26,8 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-def test_one_graph_serves_every_size(monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_one_graph_serves_every_size():
     model = tower()
     twin = copy.deepcopy(model)
     compiled = torch.compile(twin, backend="aot_eager", fullgraph=True, dynamic=True)
