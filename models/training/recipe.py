@@ -30,6 +30,7 @@ class Recipe:
     scaling: Scaling
     learning_rate: float
     rate_factors: dict[str, float]  # for parameters whose names contain the key
+    betas: tuple[float, float]
     weight_decay: float
     decay_norms: bool
     warmup_steps: int
@@ -64,7 +65,7 @@ class Recipe:
             }
             for factor, decay in sorted(groups, reverse=True)
         ]
-        return torch.optim.AdamW(settings, fused=fused or None)
+        return torch.optim.AdamW(settings, betas=self.betas, fused=fused or None)
 
 
 def make_recipe(
@@ -107,8 +108,7 @@ def make_recipe(
         decay = 0.05 if "swin" in model else 0.2
         drops = [3 / 4 if epochs >= 36 else 2 / 3, 11 / 12]
         if is_short:
-            # Adam remembers the large first gradients for 1,000 steps, and would crawl after them.
-            clip = 1.0
+            clip = 1.0  # A short run has no time to recover from one wild batch.
         elif model.startswith(("freeanchor", "reppoints")):
             clip = 35.0
     if not pretrained:
@@ -122,6 +122,9 @@ def make_recipe(
         scaling="crop" if is_detr else "multiscale" if epochs >= 24 else "fixed",
         learning_rate=learning_rate,
         rate_factors=factors,
+        # Adam scales its steps by the gradients of the last 1 / (1 - β2) steps. That memory is
+        # cut to a tenth of a short run, so that the first gradients do not rule all of it.
+        betas=(0.9, 1 - 1 / min(1000, max(20, steps / 10))),
         weight_decay=decay,
         decay_norms=is_detr,
         warmup_steps=0 if is_detr and not is_short else min(500, steps // 10),

@@ -11,7 +11,7 @@ def test_on_coco_it_is_uniheads_recipe():
     recipe = make_recipe("gfl_unihead_r50", COCO)
     assert (recipe.epochs, recipe.batch_size, recipe.image_size) == (12, 16, (800, 1333))
     assert (recipe.learning_rate, recipe.weight_decay, recipe.rate_factors) == (1e-4, 0.2, {})
-    assert (recipe.scaling, recipe.gradient_clip) == ("fixed", None)
+    assert (recipe.scaling, recipe.gradient_clip, recipe.betas) == ("fixed", None, (0.9, 0.999))
     epoch = recipe.steps_per_epoch
     steps = [0, 250, 500, 8 * epoch - 1, 8 * epoch, 11 * epoch - 1, 11 * epoch]
     assert list(map(recipe.schedule, steps)) == pytest.approx([0.001, 0.5005, 1, 1, 0.1, 0.1, 0.01])
@@ -85,7 +85,7 @@ def test_swins_position_tables_do_not_decay():
     [
         ({}, 1, 1, 8),
         ({"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}, 2, 4, 1),
-        ({"SLURM_NTASKS": "4", "SLURM_NNODES": "2", "SLURM_JOB_NAME": "a"}, 2, 2, 2),
+        ({"SLURM_NTASKS": "4", "SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "2"}, 2, 2, 2),
     ],
 )
 def test_launchers_set_the_processes(monkeypatch, environment, nodes, per_node, passes):
