@@ -1,11 +1,53 @@
-BIN := $(CURDIR)/.venv/bin
-export PATH := $(BIN):$(PATH)
+# Every target but gpu-check works in .venv, which it sets up when it must.
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+IN_VENV := PATH="$(VENV)/bin:$$PATH"
+NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: build typecheck
+.PHONY: run test lint typecheck format build benchmark gpu-check
 
-build:
-	mkdir -p build
-	flock build/.lock python setup.py --quiet build_ext --inplace
+run: build
+	$(IN_VENV) python -m unihead_ops
+	$(IN_VENV) python -m benchmarks.demo
 
-typecheck:
-	mypy
+test: build
+	$(IN_VENV) pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
+
+lint: typecheck
+	$(IN_VENV) ruff check .
+	$(IN_VENV) ruff format --check .
+	$(IN_VENV) clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(IN_VENV) PYTHONPATH=build/packages lint-imports
+
+typecheck: .venv/installed build/packages/unihead_models
+	$(IN_VENV) mypy
+
+format: .venv/installed
+	$(IN_VENV) ruff check --fix-only .
+	$(IN_VENV) ruff format .
+	$(IN_VENV) clang-format -i $(NATIVE_SOURCES)
+
+# Compiles what has changed, in place.
+build: .venv/installed
+	$(IN_VENV) python setup.py --quiet build_ext --inplace
+
+benchmark: build
+	$(IN_VENV) python -m benchmarks --out benchmarks/results/cpu.json --device cpu
+	$(IN_VENV) python -m benchmarks.document
+
+# Offline, with the machine's own Python and torch. ARGS can name stages, --out and --seconds.
+gpu-check: build/packages/unihead_models
+	PYTHONPATH="$(CURDIR)/build/packages:$$PYTHONPATH" \
+	  $(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# Without build isolation, `make build` goes on from this build and does not repeat it.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(IN_VENV) pip install --quiet --upgrade pip 'setuptools>=77' cmake ninja pybind11
+	$(IN_VENV) pip install --quiet --no-build-isolation --editable '.[dev]'
+	touch $@
+
+# models/ under its import name, for tools that read the source without installing it.
+build/packages/unihead_models:
+	mkdir -p $(@D)
+	ln -s ../../models $@

@@ -81,7 +81,8 @@ def main(argv: list[str] | None = None) -> None:
             store.update(options.out, "runs", report.title(run), results)
 
     print("\n" + report.section(results))
-    chart.draw(results, options.out.with_suffix(".png"))
+    if any(row["standard"] for row in rows.values()):
+        chart.draw(results, options.out.with_suffix(".png"))
 
 
 if __name__ == "__main__":

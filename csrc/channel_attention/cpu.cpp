@@ -1,21 +1,18 @@
 // Channel attention's two matrix products on the CPU.
 //
 // A thread takes one head of a chunk of one level's tokens, a block of tokens at a time. It packs
-// both operands, because rows that lie a power of two apart compete for a few cache sets. The
+// both operands. The
 // right-hand one is cut into panels as wide as the register tile, each of which stays in the
 // first-level cache while the left-hand one streams past.
 
 #include <vector>
 
 #include "channel_attention/params.h"
-#include "cpu/copy.h"
-#include "cpu/matmul.h"
-#include "cpu/parallel.h"
+#include "cpu/packing.h"
 
 namespace unihead::cpu {
 namespace {
 
-constexpr int64_t kBlockTokens = 16 * kTileRows;
 constexpr int64_t kChunkTokens = 8 * kBlockTokens;  // Fixed, so that any thread count agrees.
 
 struct Chunk {
@@ -33,50 +30,6 @@ std::vector<Chunk> chunks_of(const Levels& levels) {
   }
   return chunks;
 }
-
-// A packed block of tokens, with one cache line of padding after each.
-template <class T>
-struct Rows {
-  explicit Rows(int64_t channels)
-      : channels(channels),
-        stride(round_up(channels, kLine) + kLine),
-        numbers(kBlockTokens * stride) {}
-
-  void pack(const T* from, int64_t from_stride, int64_t tokens) const {
-    copy_matrix<T>(tokens, channels, {from, from_stride, 1}, {numbers.data(), stride, 1});
-  }
-
-  static constexpr int64_t kLine = 64 / sizeof(T);
-  int64_t channels, stride;
-  Scratch<T> numbers;
-};
-
-// A packed matrix of up to `depth` rows, as one contiguous panel after another.
-template <class T>
-struct Panels {
-  Panels(int64_t depth, int64_t columns)
-      : depth(depth), columns(columns), numbers(depth * round_up(columns, kWidth)) {}
-
-  // Calls body(first column, width, panel).
-  template <class Body>
-  void for_each(Body body) const {
-    for (int64_t column = 0; column < columns; column += kWidth) {
-      body(column, std::min(kWidth, columns - column), &numbers[column * depth]);
-    }
-  }
-
-  void pack(Strided<const T> from, int64_t rows) const {
-    for_each([&](int64_t column, int64_t width, T* panel) {
-      copy_matrix<T>(rows, width,
-                     {from.data + column * from.column_stride, from.row_stride, from.column_stride},
-                     {panel, kWidth, 1});
-    });
-  }
-
-  static constexpr int64_t kWidth = kTileColumns<T>;
-  int64_t depth, columns;
-  Scratch<T> numbers;
-};
 
 template <class T>
 void add_squares(const T* rows, int64_t stride, int64_t count, int64_t channels, T* sums) {

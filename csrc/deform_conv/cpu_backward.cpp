@@ -98,19 +98,7 @@ class DataGradients {
     Range{0, sizes_.pixels}.for_each_group(kTilePixels, [&](int64_t, Range pixels) {
       const PixelTile<T> tile(p_, image, pixels);
       for (int tap = 0; tap < p_.taps(); ++tap) {
-        channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
-          matmul<T>({.rows = pixels.size(),
-                     .columns = part.size(),
-                     .depth = sizes_.group_outputs,
-                     .a = p_.grad_output.at<T>(image, pixels.begin, group * sizes_.group_outputs),
-                     .a_row_stride = p_.grad_output.stride[1],
-                     .a_depth_stride = 1,
-                     .b = weights_of(block, tap) + (part.begin - channels.begin),
-                     .b_stride = width_,
-                     .c = grad_samples + (part.begin - channels.begin),
-                     .c_stride = kTileStride,
-                     .accumulate = false});
-        });
+        multiply(image, pixels, block, tap, grad_samples);
         channels.for_each_group(sizes_.offset_group_channels, [&](int64_t group, Range run) {
           tile.for_each_sample(group, tap, [&](int index, const Sample& sample) {
             const T* gradient = grad_samples + index * kTileStride + (run.begin - channels.begin);
@@ -122,6 +110,29 @@ class DataGradients {
           });
         });
       }
+    });
+  }
+
+  void multiply(int64_t image, Range pixels, int64_t block, int tap, T* grad_samples) const {
+    const Range channels = channels_of(block);
+    if (sizes_.is_depthwise()) {
+      return multiply_elements<T>(
+          pixels.size(), channels.size(),
+          {p_.grad_output.at<T>(image, pixels.begin, channels.begin), p_.grad_output.stride[1], 1},
+          {weights_of(block, tap), 0, 1}, {grad_samples, kTileStride, 1}, /*accumulate=*/false);
+    }
+    channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
+      matmul<T>({.rows = pixels.size(),
+                 .columns = part.size(),
+                 .depth = sizes_.group_outputs,
+                 .a = p_.grad_output.at<T>(image, pixels.begin, group * sizes_.group_outputs),
+                 .a_row_stride = p_.grad_output.stride[1],
+                 .a_depth_stride = 1,
+                 .b = weights_of(block, tap) + (part.begin - channels.begin),
+                 .b_stride = width_,
+                 .c = grad_samples + (part.begin - channels.begin),
+                 .c_stride = kTileStride,
+                 .accumulate = false});
     });
   }
 
@@ -188,39 +199,74 @@ class DataGradients {
 };
 
 template <class T>
-void weight_gradient(const DeformConvParams& p, const Context& context) {
-  const ConvSizes sizes(p);
-  // Several tasks for each thread, since a single extra one would leave the others waiting.
-  const int64_t width =
-      block_width(kMaxBlockChannels, sizes.channels, p.taps(), 4 * context.threads);
-  parallel_workers(context, ceil_div(sizes.channels, width) * p.taps(), [&] {
-    return [&, samples = Scratch<T>(kTilePixels * kTileStride),
-            sums = Scratch<T>(sizes.group_outputs * kTileStride)](int64_t task) {
-      const int tap = static_cast<int>(task % p.taps());
-      const Range channels = Range::block(task / p.taps(), width, sizes.channels);
-      for (int64_t image = 0; image < sizes.batch; ++image) {
-        Range{0, sizes.pixels}.for_each_group(kTilePixels, [&](int64_t, Range pixels) {
-          PixelTile<T>(p, image, pixels).gather(tap, channels, samples.data());
-          channels.for_each_group(sizes.group_channels, [&](int64_t group, Range part) {
-            matmul<T>({.rows = sizes.group_outputs,
-                       .columns = part.size(),
-                       .depth = pixels.size(),
-                       .a = p.grad_output.at<T>(image, pixels.begin, group * sizes.group_outputs),
-                       .a_row_stride = 1,
-                       .a_depth_stride = p.grad_output.stride[1],
-                       .b = &samples[part.begin - channels.begin],
-                       .b_stride = kTileStride,
-                       .c = &sums[part.begin - channels.begin],
-                       .c_stride = kTileStride,
-                       .accumulate = image > 0 || pixels.begin > 0});
-          });
-        });
-      }
-      channels.for_each_group(sizes.group_channels, [&](int64_t group, Range part) {
-        copy_matrix<T>(sizes.group_outputs, part.size(),
-                       {&sums[part.begin - channels.begin], kTileStride, 1},
-                       weight_matrix<T>(p, p.grad_weight, group, tap, part.begin));
+class WeightGradientWorker {
+ public:
+  explicit WeightGradientWorker(const DeformConvParams& p)
+      : p_(p),
+        sizes_(p),
+        across_outputs_(sizes_.group_channels < std::min<int64_t>(sizes_.group_outputs, kLanes<T>)),
+        samples_(kTilePixels * kTileStride),
+        sums_(sizes_.group_outputs * kTileStride) {}
+
+  void compute(int tap, Range channels) {
+    std::fill_n(sums_.data(), sizes_.group_outputs * kTileStride, T(0));
+    for (int64_t image = 0; image < sizes_.batch; ++image) {
+      Range{0, sizes_.pixels}.for_each_group(kTilePixels, [&](int64_t, Range pixels) {
+        PixelTile<T>(p_, image, pixels).gather(tap, channels, samples_.data());
+        add_tile(p_.grad_output.at<T>(image, pixels.begin), pixels.size(), channels);
       });
+    }
+    channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
+      const Strided<T> sums = sums_from(part.begin - channels.begin);
+      copy_matrix<T>(sizes_.group_outputs, part.size(),
+                     {sums.data, sums.row_stride, sums.column_stride},
+                     weight_matrix<T>(p_, p_.grad_weight, group, tap, part.begin));
+    });
+  }
+
+ private:
+  // The matrix of outputs × channels, from a channel of the block on.
+  Strided<T> sums_from(int64_t channel) const {
+    if (across_outputs_) return {&sums_[channel * sizes_.group_outputs], 1, sizes_.group_outputs};
+    return {&sums_[channel], kTileStride, 1};
+  }
+
+  void add_tile(const T* gradient, int64_t pixels, Range channels) const {
+    const int64_t stride = p_.grad_output.stride[1], outputs = sizes_.group_outputs;
+    if (sizes_.is_depthwise()) {
+      return multiply_elements<T>(pixels, channels.size(), {gradient + channels.begin, stride, 1},
+                                  {samples_.data(), kTileStride, 1}, {sums_.data(), 0, 1},
+                                  /*accumulate=*/true);
+    }
+    channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
+      const T *of_group = gradient + group * outputs,
+              *samples = &samples_[part.begin - channels.begin];
+      T* sums = sums_from(part.begin - channels.begin).data;
+      if (across_outputs_) {
+        matmul<T>({part.size(), outputs, pixels, samples, 1, kTileStride, of_group, stride, sums,
+                   outputs, true});
+      } else {
+        matmul<T>({outputs, part.size(), pixels, of_group, 1, stride, samples, kTileStride, sums,
+                   kTileStride, true});
+      }
+    });
+  }
+
+  const DeformConvParams& p_;
+  const ConvSizes sizes_;
+  const bool across_outputs_;  // Vectors run along the outputs, if the channels would not fill one.
+  Scratch<T> samples_, sums_;
+};
+
+template <class T>
+void weight_gradient(const DeformConvParams& p, const Context& context) {
+  const int64_t channels = p.input.size[2];
+  // Several tasks for each thread, since a single extra one would leave the others waiting.
+  const int64_t width = block_width(kMaxBlockChannels, channels, p.taps(), 4 * context.threads);
+  parallel_workers(context, ceil_div(channels, width) * p.taps(), [&] {
+    return [&, worker = WeightGradientWorker<T>(p)](int64_t task) mutable {
+      worker.compute(static_cast<int>(task % p.taps()),
+                     Range::block(task / p.taps(), width, channels));
     };
   });
 }

@@ -12,6 +12,7 @@ namespace unihead::cpu {
 namespace {
 
 // Each panel is (a group's channels and taps, in the order that the weight has them) × outputs.
+// Depthwise weights are one matrix of taps × channels.
 template <class T>
 class WeightPanels {
  public:
@@ -22,6 +23,11 @@ class WeightPanels {
         channel_step_(p.weight.stride[1] == 1 ? 1 : p.taps()),
         tap_step_(p.weight.stride[1] == 1 ? sizes.group_channels : 1),
         data_(p.groups * per_group * depth_ * width) {
+    if (sizes.is_depthwise()) {
+      copy_matrix<T>(p.taps(), sizes.channels, {p.weight.at<T>(), 1, p.weight.stride[0]},
+                     {data_.data(), sizes.channels, 1});
+      return;
+    }
     parallel_for(context, p.groups * per_group, [&](int64_t panel) {
       const Range outputs = Range::block(panel % per_group, width, sizes.group_outputs);
       const T* from = p.weight.at<T>(panel / per_group * sizes.group_outputs + outputs.begin);
@@ -34,6 +40,7 @@ class WeightPanels {
     const int64_t row = tap * tap_step_ + channel * channel_step_;
     return &data_[((group * per_group + panel) * depth_ + row) * width];
   }
+  const T* data() const { return data_.data(); }
   int64_t channel_stride() const { return channel_step_ * width; }
 
   const int64_t width, per_group;
@@ -78,6 +85,11 @@ class ForwardWorker {
 
  private:
   void multiply(int tap, Range block, int64_t pixels) {
+    if (sizes_.is_depthwise()) {
+      return multiply_elements<T>(pixels, block.size(), {samples_.data(), kTileStride, 1},
+                                  {panels_.data() + tap * sizes_.channels + block.begin, 0, 1},
+                                  {&sums_[block.begin], sums_stride_, 1}, /*accumulate=*/true);
+    }
     block.for_each_group(sizes_.group_channels, [&](int64_t group, Range channels) {
       for (int64_t panel = 0; panel < panels_.per_group; ++panel) {
         const Range outputs = Range::block(panel, panels_.width, sizes_.group_outputs);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "cpu/copy.h"
 #include "cpu/matmul.h"
 #include "cpu/simd.h"
 #include "deform_conv/params.h"
@@ -47,8 +48,26 @@ struct ConvSizes {
         outputs(p.weight.size[0]),
         group_outputs(outputs / p.groups) {}
 
+  // Then a product by the weights goes channel by channel, and needs no matrix.
+  bool is_depthwise() const { return group_channels == 1 && group_outputs == 1; }
+
   int64_t batch, pixels, channels, group_channels, offset_group_channels, outputs, group_outputs;
 };
+
+// c = a · b element by element, added to c if `accumulate`. Rows are contiguous. With a row stride
+// of zero, one row of b serves all, or one row of c takes the sum.
+template <class T>
+void multiply_elements(int64_t rows, int64_t columns, Strided<const T> a, Strided<const T> b,
+                       Strided<T> c, bool accumulate) {
+  for (int64_t row = 0; row < rows; ++row) {
+    T* to = c.data + row * c.row_stride;
+    for_each_vector<T>(columns, [&](int64_t at, auto lanes) {
+      const Vec<T> product = load(a.data + row * a.row_stride + at, lanes) *
+                             load(b.data + row * b.row_stride + at, lanes);
+      store(to + at, accumulate ? load(to + at, lanes) + product : product, lanes);
+    });
+  }
+}
 
 // Up to kTilePixels consecutive output pixels of one image, which may span levels.
 template <class T>

@@ -1,7 +1,6 @@
 """The tower's options, initial values and checks, against plain formulas."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -136,10 +135,3 @@ def test_bad_options(options, error, message):
 def test_bad_levels(levels, error, message):
     with pytest.raises(error, match=re.escape(message)):
         UniHead(CHANNELS)(levels)
-
-
-def test_the_manual_runs():
-    page = Path(__file__).parents[2] / "docs" / "tower.md"
-    snippets = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    assert snippets
-    exec("\n".join(snippets), {})

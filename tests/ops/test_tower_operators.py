@@ -207,11 +207,12 @@ def test_float16_tokens_take_a_tiny_matrix(device_backend):
     ],
     ids=["linear", "feed-forward", "gram", "level-linear"],
 )
-@pytest.mark.parametrize("device_backend", ["cpu"], indirect=True)
-def test_cpu_chunks_and_convolutions(device_backend, monkeypatch, case):
-    """Two chunks go to oneDNN, with rows left over from its batch, and a short third does not."""
+@pytest.mark.parametrize("backend", INSTRUCTION_SETS, indirect=True)
+@pytest.mark.parametrize("channels", [20, 263])
+def test_cpu_chunks(backend, monkeypatch, case, channels):
+    """Two chunks go to our own products, with ragged tiles, and a short third goes to PyTorch's."""
     monkeypatch.setattr(products, "CHUNK_ROWS", 150)
-    check(case(channels=20), device_backend)
+    check(case(channels=channels), backend)
 
 
 @pytest.mark.parametrize("name", CASES)

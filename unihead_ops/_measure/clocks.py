@@ -14,7 +14,8 @@ from torch import Tensor
 
 Step = Callable[[], object]
 
-MIN_ROUNDS, MAX_ROUNDS = 3, 200
+MIN_ROUNDS, MAX_ROUNDS = 3, 21
+_BRIEF_SECONDS, _SPIN_SECONDS = 0.05, 0.008
 _LARGER_THAN_L2 = 256 * 2**20
 
 
@@ -30,6 +31,10 @@ def median_seconds(
     for finished in range(MAX_ROUNDS):
         for name, step in steps.items():
             if finished < MIN_ROUNDS or sum(times[name]) < budget:
+                if device.type == "cpu" and min(times[name], default=1) < _BRIEF_SECONDS:
+                    # The last contender's threads still spin, and this one's may be asleep.
+                    time.sleep(_SPIN_SECONDS)
+                    step()
                 times[name].append(clock(step))
     return {name: statistics.median(samples) for name, samples in times.items()}
 

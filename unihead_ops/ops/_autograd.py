@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.library import CustomOpDef
 
+from unihead_ops.ops._kernels import new_buffer
 from unihead_ops.ops._tensors import dense
 
 
@@ -25,7 +26,7 @@ def new_gradients(
 ) -> list[Tensor | None]:
     """Contiguous, uninitialised gradients for a kernel to fill, and None where none is needed."""
     return [
-        tensor.new_empty(tensor.shape, dtype=dtype) if need and tensor is not None else None
+        new_buffer(tensor, tensor.shape, dtype) if need and tensor is not None else None
         for tensor, need in zip(inputs, needs, strict=True)
     ]
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from unihead_ops._runtime import Backend
 from unihead_ops.ops._autograd import new_gradients
+from unihead_ops.ops._kernels import new_buffer
 from unihead_ops.ops._tensors import cast, dense, wide_type
 from unihead_ops.ops.deform_conv.geometry import Geometry
 
@@ -78,6 +79,6 @@ def _channels_last(backend: Backend, tokens: Tensor) -> Tensor:
     """Makes each pixel's channels one run. PyTorch's own transposing copy is not vectorised."""
     if tokens.stride(2) == 1:
         return tokens
-    copy = tokens.new_empty(tokens.shape)
+    copy = new_buffer(tokens, tokens.shape)
     backend.launch("copy_matrices", source=tokens, destination=copy)
     return copy

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unihead_ops.ops._kernels import new_buffer, run_kernel
 from unihead_ops.ops._tensors import wide_type
-from unihead_ops.ops.linear.products import add_outer_products, project, row_chunks, transposed
+from unihead_ops.ops.linear.products import add_outer_products, project, row_chunks
 
 _PART_ROWS = 64
 
@@ -56,7 +56,7 @@ def backward(
     """The gradients of the last four tensors, as far as `needs` asks for them."""
     needs_input, needs_expand, _, needs_reduce = needs
     grad_input = new_buffer(input, input.shape if needs_input else (0,))
-    unexpand, unreduce = transposed(expand), transposed(reduce)
+    unexpand, unreduce = expand.mT, reduce.mT
     per_stream = []
     for stream in range(len(expand)):
         of_expand = of_reduce = None

@@ -34,8 +34,10 @@ def linear(input: Tensor, matrices: Tensor, sizes: list[int]) -> Tensor:
     matrices = dense(matrices, real)
     for image, level, tokens in _segments(input, sizes):
         source, target = input[image, tokens], output[image, tokens]
-        for rows in row_chunks(source):
-            target[rows] = project(source[rows].to(real), matrices[image, level])
+        if real == input.dtype:
+            project(source, matrices[image, level], out=target)
+        else:
+            target.copy_(project(source.to(real), matrices[image, level]))
     return output
 
 

@@ -9,9 +9,8 @@ from torch.utils.flop_counter import register_flop_formula
 
 from unihead_ops._runtime import runs_fused
 from unihead_ops.ops._autograd import fake_gradients, refuse_double_backward, spread_gradients
-from unihead_ops.ops._kernels import new_buffer
 from unihead_ops.ops._tensors import cast
-from unihead_ops.ops.linear.products import add_outer_products, project, row_chunks, transposed
+from unihead_ops.ops.linear.products import add_outer_products, project
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -24,24 +23,15 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @torch.library.custom_op("unihead_ops::linear", mutates_args=())
 def _forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    output = new_buffer(input, (len(input), len(weight)))
-    for rows in row_chunks(input):
-        project(input[rows], weight, bias, out=output[rows])
-    return output
+    return project(input, weight, bias)
 
 
 @torch.library.custom_op("unihead_ops::linear_backward", mutates_args=())
 def _backward(
     grad_output: Tensor, input: Tensor, weight: Tensor, needs: list[bool]
 ) -> list[Tensor]:
-    grad_input = new_buffer(input, input.shape) if needs[0] else None
-    grad_weight = None
-    weight = transposed(weight)
-    for rows in row_chunks(input):
-        if grad_input is not None:
-            project(grad_output[rows], weight, out=grad_input[rows])
-        if needs[1]:
-            grad_weight = add_outer_products(grad_weight, grad_output[rows], input[rows])
+    grad_input = project(grad_output, weight.T) if needs[0] else None
+    grad_weight = add_outer_products(None, grad_output, input) if needs[1] else None
     return [gradient for gradient in (grad_input, grad_weight) if gradient is not None]
 
 
