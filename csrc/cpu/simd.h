@@ -38,6 +38,10 @@ using Vec = typename VectorOf<T, kVectorBytes>::type;
 template <class T>
 inline constexpr int kLanes = kVectorBytes / sizeof(T);
 
+// Integers with as many lanes as Vec<T>.
+template <class T>
+using IntVec = decltype(Vec<T>{} < Vec<T>{});
+
 template <class V>
 using Lane = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
 
@@ -206,13 +210,36 @@ UNIHEAD_INLINE Vec<float> exp2(Vec<float> x) {
   power = power * fraction + 2.4022648e-1f;
   power = power * fraction + 6.9314720e-1f;
   power = power * fraction + 1.f;
+#ifdef __AVX512F__
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, broadcast(-125.f), _CMP_NLT_UQ), power,
+                                shifted - kRounder);
+#else
   const auto scale = std::bit_cast<Vec<float>>((std::bit_cast<Vec<uint32_t>>(shifted) + 127) << 23);
   return x < -125.f ? Vec<float>{} : power * scale;
+#endif
+}
+
+// log2(x) within a rounding or two, for finite x >= 1. NaN stays NaN.
+UNIHEAD_INLINE Vec<float> log2(Vec<float> x) {
+  constexpr int32_t kRootHalf = 0x3F3504F3;
+  const auto bits = std::bit_cast<Vec<int32_t>>(x);
+  const Vec<int32_t> exponent = (bits - kRootHalf) >> 23;
+  const auto mantissa = std::bit_cast<Vec<float>>(bits - (exponent << 23));  // √½ to √2.
+  // ln m = 2 · artanh((m - 1) / (m + 1)), whose series converges quickly.
+  const Vec<float> s = (mantissa - 1.f) / (mantissa + 1.f), q = s * s;
+  const Vec<float> series = 1.f + q * (1.f / 3 + q * (1.f / 5 + q * (1.f / 7 + q * (1.f / 9))));
+  return x == x ? __builtin_convertvector(exponent, Vec<float>) + float(2 * kLog2E) * s * series
+                : x;
 }
 
 // Double precision serves gradient checks, where accuracy matters and speed does not.
 inline Vec<double> exp2(Vec<double> x) {
   for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::exp2(x[lane]);
+  return x;
+}
+
+inline Vec<double> log2(Vec<double> x) {
+  for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::log2(x[lane]);
   return x;
 }
 

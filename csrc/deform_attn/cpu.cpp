@@ -204,6 +204,15 @@ void forward(const DeformAttnParams& p, const Context& context) {
 void backward(const DeformAttnParams& p, const Context& context) {
   const int64_t heads = p.value.size[2];
   with_real_type(p.value.dtype, [&]<class T>(T) {
+    const int64_t samples = p.weights.size[1] * p.weights.size[3];
+    if (p.grad_value && !HeadPixels<T>::copies(p.grad_value, samples)) {
+      constexpr int64_t kPiece = 1 << 16;  // Head by head, threads would share cache lines.
+      const int64_t count = p.value.size[0] * p.value.size[1] * heads * p.value.size[3];
+      parallel_for(context, ceil_div(count, kPiece), [&](int64_t piece) {
+        std::fill_n(p.grad_value.at<T>() + piece * kPiece, std::min(kPiece, count - piece * kPiece),
+                    T(0));
+      });
+    }
     parallel_workers(context, p.value.size[0] * heads, [&] {
       return [&, worker = BackwardWorker<T>(p)](int64_t task) mutable {
         worker.differentiate(task / heads, task % heads);

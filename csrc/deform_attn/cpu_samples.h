@@ -23,23 +23,24 @@ class HeadPixels {
       : tensor_(tensor),
         pixels_(tensor.size[1]),
         head_size_(tensor.size[3]),
-        copies_(samples >= 2 * pixels_ && tensor.stride[1] != head_size_),
+        copies_(copies(tensor, samples)),
         stride_(copies_ ? head_size_ : tensor.stride[1]),
         copy_(copies_ ? pixels_ * head_size_ : 0),
         off_map_(head_size_) {}
+
+  static bool copies(const Tensor<4>& tensor, int64_t samples) {
+    return samples >= 2 * tensor.size[1] && tensor.stride[1] != tensor.size[3];
+  }
 
   void read(int64_t image, int64_t head) {
     if (!select(image, head) || !copies_) return;
     copy_matrix<T>(pixels_, head_size_, {home_, tensor_.stride[1], 1}, {data(), stride_, 1});
   }
 
+  // Starts a copy at zero. Without one, the tensor itself must already be zero.
   void clear(int64_t image, int64_t head) {
     select(image, head);
-    for (int64_t pixel = 0; pixel < pixels_; ++pixel) {
-      for_each_vector<T>(head_size_, [&](int64_t at, auto lanes) {
-        store(data() + pixel * stride_ + at, Vec<T>{}, lanes);
-      });
-    }
+    if (copies_) std::fill_n(data(), pixels_ * head_size_, T(0));
   }
 
   void write_back() const {
@@ -71,7 +72,7 @@ class HeadPixels {
 template <class T>
 class SampleBlock {
  public:
-  using Ints = decltype(Vec<T>{} < Vec<T>{});
+  using Ints = IntVec<T>;
   using Int = Lane<Ints>;
 
   explicit SampleBlock(const DeformAttnParams& p)

@@ -142,6 +142,11 @@ class DataGradients {
       T* to = tile.template corner<T>(p_.grad_input, sample, corner, run.begin, nullptr);
       if (!to) return;
       const T share = sample.gain * sample.bilinear.weight(corner);
+      if (run.size() <
+          4) {  // Neighbouring corners' vectors would overlap, and wait for each other.
+        for (int64_t at = 0; at < run.size(); ++at) to[at] += share * gradient[at];
+        return;
+      }
       for_each_vector<T>(run.size(), [&](int64_t at, auto lanes) {
         store(to + at, load(to + at, lanes) + share * load(gradient + at, lanes), lanes);
       });

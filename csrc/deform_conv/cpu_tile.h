@@ -86,7 +86,9 @@ class PixelTile {
     int row = static_cast<int>((pixels.begin - levels.start[level]) / levels.width[level]);
     int column = static_cast<int>((pixels.begin - levels.start[level]) % levels.width[level]);
     for (int index = 0; index < pixels.size(); ++index) {
-      places_[index] = {level, row, column};
+      row_[index] = row, column_[index] = column;
+      height_[index] = p.input_levels.height[level], width_[index] = p.input_levels.width[level];
+      level_start_[index] = p.input_levels.start[level];
       if (++column < levels.width[level]) continue;
       column = 0;
       if (++row == levels.height[level]) row = 0, ++level;
@@ -97,20 +99,31 @@ class PixelTile {
   template <class Body>
   UNIHEAD_INLINE void for_each_sample(int64_t offset_group, int tap, Body body) const {
     const int64_t channel = offset_group * p_.taps() + tap;
-    const T* dy = p_.offset.at<T>(image_, pixels_.begin, 2 * channel);
-    const T* dx = dy + p_.offset.stride[2];
-    const T* mask = p_.mask ? p_.mask.at<T>(image_, pixels_.begin, channel) : nullptr;
     const int count = static_cast<int>(pixels_.size());
-    // Positions come first, in a loop of their own, so that the loads of many samples can overlap.
-    Sample samples[kTilePixels];
-    for (int index = 0; index < count; ++index) {
-      const auto [level, row, column] = places_[index];
-      const int64_t at = index * p_.offset.stride[1];
-      samples[index] = {p_.sample(level, row, column, tap, dy[at], dx[at]),
-                        mask ? mask[index * p_.mask.stride[1]] : T(1),
-                        p_.input_levels.start[level]};
+    // Positions come first, a vector at a time, so that the loads of many samples can overlap.
+    Int pixel[kCorners][kTilePixels];
+    T down[kTilePixels], right[kTilePixels], gain[kTilePixels];
+    for (int first = 0; first < count; first += kLanes<T>) {
+      const int lanes = std::min(kLanes<T>, count - first);
+      const Bilinear<Vec<T>, IntVec<T>> samples(
+          convert_number<Vec<T>>(p_.tap_y(load(row_ + first), tap)) +
+              read(p_.offset, 2 * channel, first, lanes),
+          convert_number<Vec<T>>(p_.tap_x(load(column_ + first), tap)) +
+              read(p_.offset, 2 * channel + 1, first, lanes),
+          load(height_ + first), load(width_ + first));
+      unroll<kCorners>([&](auto c) { store(pixel[c] + first, samples.pixel[c]); });
+      store(down + first, samples.down);
+      store(right + first, samples.right);
+      store(gain + first, p_.mask ? read(p_.mask, channel, first, lanes) : broadcast(T(1)));
     }
-    for (int index = 0; index < count; ++index) body(index, samples[index]);
+    for (int index = 0; index < count; ++index) {
+      Sample sample;
+      unroll<kCorners>(
+          [&](auto c) { sample.bilinear.pixel[c] = static_cast<int>(pixel[c][index]); });
+      sample.bilinear.down = down[index], sample.bilinear.right = right[index];
+      sample.gain = gain[index], sample.level_start = level_start_[index];
+      body(index, sample);
+    }
   }
 
   // Where a corner's channels start in `map`, or `off_map` for a corner that has none.
@@ -145,14 +158,25 @@ class PixelTile {
   alignas(64) static constexpr T kZeros[kMaxBlockChannels] = {};
 
  private:
-  struct Place {
-    int level, row, column;
-  };
+  using Int = Lane<IntVec<T>>;
+
+  // The pixels' values in one channel of `offset` or `mask`, from the tile's pixel `first` on.
+  UNIHEAD_INLINE Vec<T> read(const Tensor<3>& map, int64_t channel, int first, int lanes) const {
+    const T* from = map.at<T>(image_, pixels_.begin + first, channel);
+    if (map.stride[1] == 1) return load(from, lanes);
+    Vec<T> values;
+    unroll<kLanes<T>>([&](auto lane) {
+      values[int{lane}] = from[std::min<int>(lane, lanes - 1) * map.stride[1]];
+    });
+    return values;
+  }
 
   const DeformConvParams& p_;
   int64_t image_;
   Range pixels_;
-  Place places_[kTilePixels];
+  Int row_[kTilePixels] = {}, column_[kTilePixels] = {};
+  Int height_[kTilePixels] = {}, width_[kTilePixels] = {};  // Of the pixel's input level.
+  int64_t level_start_[kTilePixels];
 };
 
 }  // namespace unihead::cpu

@@ -25,13 +25,22 @@ struct DeformConvParams {
 
   UNIHEAD_INLINE int taps() const { return kernel_h * kernel_w; }
 
+  // Where a tap of an output pixel lies in the input, before its offset. Int may be a vector.
+  template <class Int>
+  UNIHEAD_INLINE Int tap_y(Int row, int tap) const {
+    return row * stride_h + (tap / kernel_w * dilation_h - padding_h);
+  }
+  template <class Int>
+  UNIHEAD_INLINE Int tap_x(Int column, int tap) const {
+    return column * stride_w + (tap % kernel_w * dilation_w - padding_w);
+  }
+
   // What the output pixel (row, column) of a level samples for one tap.
   template <class Real>
   UNIHEAD_INLINE Bilinear<Real> sample(int level, int row, int column, int tap, Real dy,
                                        Real dx) const {
-    const int y = row * stride_h - padding_h + tap / kernel_w * dilation_h;
-    const int x = column * stride_w - padding_w + tap % kernel_w * dilation_w;
-    return {y + dy, x + dx, input_levels.height[level], input_levels.width[level]};
+    return {tap_y(row, tap) + dy, tap_x(column, tap) + dx, input_levels.height[level],
+            input_levels.width[level]};
   }
 
   static DeformConvParams read(const Arguments& arguments) {

@@ -116,8 +116,9 @@ class Forward {
       store(score, weight);
       total += weight;
     }
+    const Vec<T> logsumexp = peak + log2(total);
     for (int lane = 0; lane < std::min<int64_t>(kLanes<T>, group.length - first); ++lane) {
-      group.statistic(p_.logsumexp, first + lane) = peak[lane] + std::log2(total[lane]);
+      group.statistic(p_.logsumexp, first + lane) = logsumexp[lane];
     }
     return total;
   }

@@ -11,7 +11,7 @@ from unihead_ops._runtime import backend_for
 from unihead_ops.ops._kernels import new_buffer
 from unihead_ops.ops._tensors import dense, dense_rows, wide_type
 
-CHUNK_ROWS = 2048
+CHUNK_ROWS = 1024
 _OWN_KERNEL_FROM_ROWS = 48  # Fewer would not repay packing the matrix.
 
 
