@@ -27,10 +27,9 @@ def draw(results: Results, path: Path) -> None:
             if ratios := [ratio for ratio in found if ratio]:
                 worst[place + shift] = min(ratios)
         widths = [ratio - 1 for ratio, _ in worst.values()]
-        bars = axes.barh(list(worst), widths, height=0.38, left=1, label=series)
-        axes.bar_label(
-            bars, [f"{r:.1f}× {peer}" for r, peer in worst.values()], padding=3, fontsize=8
-        )
+        axes.barh(list(worst), widths, height=0.38, left=1, label=series)
+        for height, (ratio, peer) in worst.items():
+            axes.text(1.02 * max(ratio, 1), height, f"{ratio:.1f}× {peer}", va="center", size=8)
         largest = max(largest, 1 + max(widths, default=0))
     axes.set(xscale="log", title=title(results), xlabel="speed-up over the fastest peer")
     axes.set_xlim(right=3 * largest)

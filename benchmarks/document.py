@@ -1,20 +1,25 @@
-"""`python -m benchmarks.document`: rewrites the tables of docs/performance.md from the results."""
+"""`python -m benchmarks.document`: rewrites docs/performance.md's tables, and the README's chart."""
 
 from pathlib import Path
 
-from benchmarks import report, store
+from benchmarks import chart, report, store
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 MARKER = "<!-- The rest is written by `python -m benchmarks.document`. -->\n"
 
 
-def page() -> str:
-    introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
+def committed_runs() -> list[report.Results]:
+    """Those that goals are judged on come first, and among them a GPU's."""
     files = sorted(store.COMMITTED.glob("*.json"))
     runs = [run for path in files for run in store.read(path)["runs"].values()]
-    runs.sort(key=lambda run: (not run["judged"], run["machine"]["device"] == "cpu"))
-    return "\n".join([introduction + MARKER, *map(report.section, runs)])
+    return sorted(runs, key=lambda run: (not run["judged"], run["machine"]["device"] == "cpu"))
+
+
+def page() -> str:
+    introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
+    return "\n".join([introduction + MARKER, *map(report.section, committed_runs())])
 
 
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+    chart.draw(committed_runs()[0], PAGE.with_name("speed.png"))
