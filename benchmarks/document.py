@@ -1,4 +1,4 @@
-"""`python -m benchmarks.document`: rewrites docs/performance.md's tables, and the README's chart."""
+"""`python -m benchmarks.document`: rewrites the performance page's tables and the chart."""
 
 from pathlib import Path
 
