@@ -131,6 +131,18 @@ def test_onnx(name, tmp_path):
     assert MODELS[name][1] in assert_runtime_agrees(path, model, inputs)
 
 
+@pytest.mark.parametrize(
+    ("name", "opset", "as_program"),
+    [("dcn_v2", 18, False), ("dcn_v1", 17, True), ("dcn_v1", 19, False)],
+)
+def test_an_opset_gets_only_the_nodes_that_it_has(name, opset, as_program, tmp_path):
+    model, path = build(name), tmp_path / "model.onnx"
+    arguments = {"args": (images(),), "dynamic_shapes": FREE_SIZES}
+    source = torch.export.export(model, **arguments) if as_program else model
+    torch.onnx.export(source, f=path, opset_version=opset, verbose=False, **arguments)
+    assert ("DeformConv" in assert_runtime_agrees(path, model, other_images())) == (opset >= 19)
+
+
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ["dcn_v2", "attention_shape_list", "dual_axial", "channel"])
 def test_onnx_by_the_older_exporter(name, tmp_path):
