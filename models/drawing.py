@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from unihead_models.files import write_bytes
 from unihead_models.terminal import printable
 
 _GOLDEN_ANGLE = 137.508  # Degrees of hue between classes, which keeps any few far apart.
-_MASK_OPACITY = 0.4
+_MASK_OPACITY = np.uint8(102)  # of 255
 
 
 def draw_objects(
@@ -26,12 +26,12 @@ def draw_objects(
     boxes: Sequence[Sequence[float]],
     labels: Sequence[int],
     captions: Sequence[str],
-    masks: Sequence[np.ndarray] = (),
+    masks: Iterable[np.ndarray] = (),
 ) -> Image.Image:
     """Return a copy of an RGB image with captioned xyxy boxes, the first of them on top."""
     image = image.copy()
     for mask, label in zip(masks, labels, strict=False):
-        opacity = Image.fromarray((mask * (255 * _MASK_OPACITY)).astype(np.uint8))
+        opacity = Image.fromarray(mask * _MASK_OPACITY)
         image.paste(_colour(label), mask=opacity)
 
     canvas = ImageDraw.Draw(image)
@@ -51,11 +51,12 @@ def draw_objects(
 
 def save_image(image: Image.Image, path: Path) -> None:
     """Write a picture in the format that its suffix names."""
-    image_format = Image.registered_extensions().get(path.suffix.lower())
-    if image_format not in Image.SAVE:
-        raise UserError(f"Cannot write {path}: use a suffix such as .png or .jpg.")
     contents = io.BytesIO()
-    image.save(contents, image_format, **({"quality": 92} if image_format == "JPEG" else {}))
+    try:
+        image_format = Image.registered_extensions()[path.suffix.lower()]
+        image.save(contents, image_format, **({"quality": 92} if image_format == "JPEG" else {}))
+    except (KeyError, OSError, ValueError) as error:  # Pillow cannot write RGB in that format.
+        raise UserError(f"Cannot write {path}: use a suffix such as .png or .jpg.") from error
     write_bytes(path, contents.getbuffer())
 
 

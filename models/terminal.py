@@ -10,7 +10,8 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+# Controls, line separators, the marks that reverse the text after them, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _results = Console(markup=False, emoji=False, highlight=False)
 _notes = Console(markup=False, emoji=False, highlight=False, stderr=True)

@@ -74,17 +74,11 @@ def load(run_or_weights: str | PathLike[str]) -> nn.Module:
 
     The detector's `classes` are its class names, and its `card` is a `ModelCard`.
     """
-    path = Path(run_or_weights)
-    if path.is_dir():
-        if not (path / BEST_WEIGHTS).exists():
-            raise UserError(f"{path} has no {BEST_WEIGHTS}: it is not a run with a finished epoch.")
-        path /= BEST_WEIGHTS
-    elif not path.exists():
-        raise UserError(f"{path} does not exist.")
+    path = weights_file(Path(run_or_weights))
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             card = _read_card(file.metadata() or {}, path)
-            tensors = file.get_tensors()
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(
             f"{path} is not a whole safetensors file ({error}). The papers' released "
@@ -93,6 +87,17 @@ def load(run_or_weights: str | PathLike[str]) -> nn.Module:
     model = card.build()
     copy_weights(tensors, model, path)
     return model.eval()
+
+
+def weights_file(path: Path) -> Path:
+    """Return the file that a path stands for: itself, or a run's best weights."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    if not path.is_dir():
+        return path
+    if not (path / BEST_WEIGHTS).exists():
+        raise UserError(f"{path} has no {BEST_WEIGHTS}: it is not a run with a finished epoch.")
+    return path / BEST_WEIGHTS
 
 
 def is_ours(path: Path) -> bool:

@@ -13,7 +13,7 @@ from unihead_models.cli.parameters import (
     ReleasedModel,
     Run,
     open_model,
-    training_data_of,
+    settings_of,
 )
 from unihead_models.errors import UserError
 
@@ -53,7 +53,7 @@ def export(
 
     detector = open_model(run, model, option, image_size)
     sample = read_image(image) if image else None
-    if sample is None and (data := training_data_of(run)):
-        with suppress(UserError):  # The data may have moved since.
-            sample = read_image(load_dataset(data, "val").files[0])
+    if sample is None and (data := settings_of(run).get("data")):
+        with suppress(UserError, OSError):  # The data may have moved since.
+            sample = read_image(load_dataset(str(data), "val").files[0])
     export_onnx(detector, file, sample)

@@ -33,7 +33,7 @@ def data(
     if found["errors"]:
         raise Exit(1)
     if sheet:
-        shown = split or ("train" if "train" in layout.splits else next(iter(layout.splits)))
+        shown = split or min(layout.splits, key=lambda name: not name.lower().startswith("train"))
         summary.draw_sheet(layout.load(shown), sheet)
         say(f"Wrote {sheet}.")
 

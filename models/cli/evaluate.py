@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -15,13 +15,13 @@ from unihead_models.cli.parameters import (
     ModelOptions,
     ReleasedModel,
     open_model,
-    training_data_of,
+    settings_of,
 )
 from unihead_models.errors import UserError
 from unihead_models.terminal import say
 
 if TYPE_CHECKING:
-    from unihead_models.data import Layout
+    from unihead_models.data import DetectionDataset, Layout
 
 
 def evaluate(
@@ -57,7 +57,10 @@ def evaluate(
         check_results_path(results)
     layout = find_layout(data)
     say(f"Found {layout}.")
-    dataset = layout.load(split or _default_split(layout, run))
+    if split:
+        dataset = layout.load(split)
+    else:
+        dataset = _default_dataset(layout, data, settings_of(run) if run else {})
     if run:
         detector = open_model(run, model, option, image_size, device, dataset.classes)
         found = detect_dataset(detector, dataset)
@@ -79,9 +82,20 @@ def evaluate(
         say(f"Wrote {plot}.")
 
 
-def _default_split(layout: "Layout", run: Path | None) -> str:
-    """Score a data set with no splits whole, unless the run was trained on most of it."""
-    from unihead_models.data.layouts import WHOLE
+def _default_dataset(layout: "Layout", data: Path, settings: dict[str, Any]) -> "DetectionDataset":
+    """Open "val" or an undivided data set, unless the run with `settings` was trained on that."""
+    from unihead_models.data.layouts import REST, WHOLE
 
-    trained_on_it = run and training_data_of(run) == layout.path.resolve()
-    return WHOLE if WHOLE in layout.splits and not trained_on_it else "val"
+    trained, validated = (
+        str(settings.get(key, "")).rpartition(" (")[0] for key in ("train_set", "val_set")
+    )
+    source = trained.removeprefix(REST)
+    held_out = source != trained
+    present = source in layout.splits and (held_out or validated in layout.splits)
+    if present and not layout.has_val_apart_from(source):
+        _, own = layout.load_for_training(source, None if held_out else validated)
+        # The labels may have been edited since, or the data set moved.
+        in_place = settings.get("data") in (str(data.resolve()), str(layout.path.resolve()))
+        if in_place or settings["val_set"] == own.fingerprint():
+            return own
+    return layout.load(WHOLE if WHOLE in layout.splits else "val")

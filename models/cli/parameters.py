@@ -62,13 +62,11 @@ def short_and_long(image_size: tuple[int, int] | None) -> tuple[int, int] | None
     return (min(image_size), max(image_size)) if image_size else None
 
 
-def training_data_of(run: Path) -> Path | None:
-    """Return the data set that a run, or a weights file in its folder, was trained on."""
+def settings_of(run: Path) -> dict[str, Any]:
+    """Return the settings of a run, or of the run whose folder holds a weights file, if any."""
     file = (run if run.is_dir() else run.parent) / "settings.json"
     settings = read_json(file) if file.is_file() else None
-    return (
-        Path(str(settings["data"])) if isinstance(settings, dict) and "data" in settings else None
-    )
+    return settings if isinstance(settings, dict) else {}
 
 
 def open_model(

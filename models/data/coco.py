@@ -5,10 +5,10 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from unihead_models.data.images import FileFinder, image_size
+from unihead_models.data.images import FileFinder, image_size, sounds_like_images
 from unihead_models.data.records import (
     Id,
     LabelledImage,
@@ -26,20 +26,22 @@ from unihead_models.files import read_json
 Entry = dict[str, Any]
 
 
-def read_coco(file: Path, image_folders: Sequence[Path]) -> Split:
-    """Read `file`, whose images lie in one of `image_folders`."""
+def read_coco(file: Path, likely: Sequence[Path], others: Sequence[Path] = ()) -> Split:
+    """Read `file`, whose images lie in one of the `likely` folders, or else in one of `others`."""
     with _no_garbage_collection():
         document = read_json(file)
         if not isinstance(document, dict) or not {"images", "categories"} <= document.keys():
             raise UserError(f'{file} is not a COCO data set: it needs "images" and "categories".')
         classes, categories = _read_categories(file, document["categories"])
-        images = _read_images(file, document["images"], image_folders)
+        finder, notes = _choose_folder(document["images"], likely, others)
+        images = _read_images(file, document["images"], finder)
         label_of = {id_key(category): label for category, label in categories}
         used = _add_objects(file, document.get("annotations") or [], images, label_of)
         # Where categories share a name, results files get the id that the objects use.
         categories.sort(key=lambda category: id_key(category[0]) not in used)
         # By file, so that the order depends neither on the ids nor on how they are listed.
-        return Split("COCO", classes, categories, sorted(images.values(), key=lambda i: i.file))
+        ordered = sorted(images.values(), key=lambda image: image.file)
+        return Split("COCO", classes, categories, ordered, notes)
 
 
 def for_each_entry(file: Path, section: str, entries: Any, read: Callable[[Entry], None]) -> None:
@@ -95,15 +97,19 @@ def _natural_order(key: str) -> list[int | str]:
     return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
-def _read_images(file: Path, entries: Any, folders: Sequence[Path]) -> dict[str, LabelledImage]:
-    finder = _choose_folder(entries, folders)
+def _read_images(file: Path, entries: Any, finder: FileFinder) -> dict[str, LabelledImage]:
     images: dict[str, LabelledImage] = {}
+    name_of: dict[str, str] = {}
 
     def read(entry: Entry) -> None:
         key, name = id_key(entry["id"]), str(entry["file_name"])
         path = finder.find(name)
         if path is None:
             raise ValueError(f"the image {name} is not in {finder.folder}")
+        # The finder drops a folder that is not there, so a missing image could pass for another.
+        other = name_of.setdefault(path, name)
+        if other != name and PureWindowsPath(other).parent != PureWindowsPath(name).parent:
+            raise ValueError(f"{other} and {name} would both be read from {path}")
         if key in images:
             raise ValueError(f"the image {images[key].file} has the same id")
         size = stated_size(entry.get("width"), entry.get("height")) or image_size(path)
@@ -113,12 +119,25 @@ def _read_images(file: Path, entries: Any, folders: Sequence[Path]) -> dict[str,
     return images
 
 
-def _choose_folder(entries: Any, folders: Sequence[Path]) -> FileFinder:
-    """Take the first folder that holds any of the first few images."""
+def _choose_folder(
+    entries: Any, likely: Sequence[Path], others: Sequence[Path]
+) -> tuple[FileFinder, tuple[str, ...]]:
+    """Find the folder that holds the first few images, with a note if it is a guess."""
     first = entries[:20] if isinstance(entries, list) else []
     names = [str(entry.get("file_name")) for entry in first if isinstance(entry, dict)]
-    finders = [FileFinder(folder) for folder in folders if folder.is_dir()]
-    return next((finder for finder in finders if any(map(finder.find, names))), finders[0])
+    finders = [FileFinder(folder) for folder in likely if folder.is_dir()]
+    if found := next((finder for finder in finders if any(map(finder.find, names))), None):
+        return found, ()
+
+    counts = {f: sum(f.find(name) is not None for name in names) for f in map(FileFinder, others)}
+    if not (most := max(counts.values(), default=0)):
+        return finders[0], ()
+    tied = [finder for finder, count in counts.items() if count == most]
+    found, *rivals = sorted(tied, key=lambda finder: not sounds_like_images(finder.folder))
+    return found, tuple(
+        f"The images are read from {found.folder}, but {rival.folder} has files of the same names."
+        for rival in rivals[:1]
+    )
 
 
 def _add_objects(
@@ -128,13 +147,13 @@ def _add_objects(
     used = set()
 
     def read(entry: Entry) -> None:
-        area = entry.get("area")
+        area = number(entry.get("area") or 0, "area")
         look_up(entry, "image_id", images).objects.append(
             LabelledObject(
                 box=read_box(entry["bbox"]),
                 label=look_up(entry, "category_id", label_of),
                 crowd=flag(entry.get("iscrowd"), "iscrowd"),
-                area=math.nan if area in (None, "") else number(area, "area"),
+                area=area if area > 0 else math.nan,  # Some tools write 0 or -1 for "unknown".
                 segmentation=entry.get("segmentation"),
             )
         )

@@ -57,7 +57,7 @@ class DetectionDataset(Dataset[tuple[Tensor, Target]]):
         self.format = split.format
         self.classes = split.classes
         self.categories = split.categories
-        self._notes = split.notes
+        self.notes = split.notes
         self.files = PackedList(image.file for image in split.images)
         self.ids = PackedList(image.id for image in split.images)
         self.sizes = np.array([image.size for image in split.images], np.int64)
@@ -136,12 +136,14 @@ class DetectionDataset(Dataset[tuple[Tensor, Target]]):
 
     def problems(self) -> list[str]:
         """Describe what training leaves out, or cannot learn."""
-        problems = list(self._notes)
+        problems = list(self.notes)
         if self._empty.any():
             problems.append(
                 f"Boxes with no area inside their image, left out of training: "
                 f"{self._empty.sum():,}, in {self._first_files(self._empty)}."
             )
+        if len(self.boxes) and np.abs(self.boxes).max() <= 2:
+            problems.append("No box reaches past 2 pixels. Are they fractions of the image's size?")
         counts = self.class_counts()
         if absent := [name for name, count in zip(self.classes, counts, strict=True) if not count]:
             problems.append(f"Classes with no objects: {_first_few(absent)}.")
@@ -150,6 +152,15 @@ class DetectionDataset(Dataset[tuple[Tensor, Target]]):
     def class_counts(self) -> list[int]:
         """Count each class's objects that training uses."""
         return np.bincount(self.labels[self.trained_on], minlength=len(self.classes)).tolist()
+
+    def count_empty_images(self) -> int:
+        """Count the images with no object that training uses."""
+        return len(self) - len(np.unique(self._image_of[self.trained_on]))
+
+    def count_shared_images(self, other: "DetectionDataset") -> int:
+        """Count the image files that `other` has too."""
+        own, others = ({data.files[i] for i in range(len(data))} for data in (self, other))
+        return len(own & others)
 
     def check_headers(self) -> None:
         """Raise if a file is no image, or not of its annotated size, without decoding any."""
@@ -162,11 +173,11 @@ class DetectionDataset(Dataset[tuple[Tensor, Target]]):
             list(pool.map(check, np.array_split(np.arange(len(self)), len(self) // 256 + 1)))
 
     def fingerprint(self) -> str:
-        """Return a hash of the annotations that does not depend on where the files lie."""
+        """Return the split's name, and a hash of its annotations that is the same anywhere."""
         digest = hashlib.sha256(ascii(self.classes).encode())
         for array in (self.sizes, self._starts, self.boxes, self.labels, self.trained_on):
             digest.update(array.tobytes())
-        return digest.hexdigest()[:16]
+        return f"{self.name} ({digest.hexdigest()[:16]})"
 
     def _first_files(self, objects: np.ndarray) -> str:
         return _first_few([Path(self.files[i]).name for i in np.unique(self._image_of[objects])])

@@ -42,7 +42,7 @@ def check_header(path: str | Path, labelled_size: tuple[int, int]) -> None:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """Convert any mode to 8-bit RGB at the same brightness."""
+    """Convert any mode to 8-bit RGB at the same brightness, with none of the file's metadata."""
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion would clip these at 255 instead of scaling them.
         white = 1 if image.mode == "F" else 65535
@@ -50,7 +50,10 @@ def to_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
     elif image.mode == "P":
         image = image.convert("RGBA")
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    # Saving would reuse a compression or a colour profile that suits only the old mode.
+    image.info = {}
+    return image
 
 
 @contextmanager
@@ -97,7 +100,7 @@ def _must_turn(image: Image.Image, path: str | Path, labelled: tuple[int, int] |
 
 def list_files(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
     """Return the sorted names of a folder's visible files with one of `suffixes`, in any case."""
-    if not folder.is_dir():
+    if not _is_folder(folder):
         return []
     with os.scandir(folder) as entries:
         return sorted(
@@ -107,6 +110,17 @@ def list_files(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
             and not entry.name.startswith(".")
             and entry.is_file()
         )
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """Return the visible folders in a folder, but for unreadable ones such as lost+found."""
+    inside = folder.iterdir() if _can_list(folder) else ()
+    return sorted(p for p in inside if not p.name.startswith((".", "__")) and _can_list(p))
+
+
+def sounds_like_images(folder: Path) -> bool:
+    """Tell a folder of pictures by its name, since their masks often have the same file names."""
+    return any(word in folder.name.lower() for word in ("image", "img", "photo"))
 
 
 class FileFinder:
@@ -119,6 +133,7 @@ class FileFinder:
         self.folder = folder
         self._suffixes = suffixes
         self._listings: dict[str, dict[str, str]] = {}
+        self._spellings: dict[Path, dict[str, str]] = {}
 
     def find(self, name: str) -> str | None:
         """Return the path of `name`, which may lack its suffix or carry another machine's path."""
@@ -133,13 +148,32 @@ class FileFinder:
     def _listing(self, parent: str) -> dict[str, str]:
         """Map a folder's spellings to paths. One listing is far cheaper than a `stat` a file."""
         if parent not in self._listings:
-            folder = self.folder / parent
+            folder = self._subfolder(parent)
             prefix = f"{folder}{os.sep}"
             exact = {name: prefix + name for name in list_files(folder, self._suffixes)}
             stems = {name.rpartition(".")[0]: path for name, path in reversed(exact.items())}
             loose = {_folded(name): path for name, path in (stems | exact).items()}
             self._listings[parent] = loose | stems | exact
         return self._listings[parent]
+
+    def _subfolder(self, name: str) -> Path:
+        folder = self.folder
+        for part in Path(name).parts:
+            if not _is_folder(folder / part):
+                if folder not in self._spellings:
+                    self._spellings[folder] = {_folded(p.name): p.name for p in subfolders(folder)}
+                part = self._spellings[folder].get(_folded(part), part)
+            folder /= part
+        return folder
+
+
+def _is_folder(path: Path) -> bool:
+    """`Path.is_dir` raises for a path out of reach, such as one in another user's home."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def _can_list(path: Path) -> bool:
+    return _is_folder(path) and os.access(path, os.R_OK | os.X_OK)
 
 
 def _folded(name: str) -> str:

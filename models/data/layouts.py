@@ -8,12 +8,19 @@ from pathlib import Path
 
 from unihead_models.data.coco import read_coco
 from unihead_models.data.dataset import DetectionDataset
-from unihead_models.data.images import IMAGE_SUFFIXES, FileFinder, list_files
+from unihead_models.data.images import (
+    IMAGE_SUFFIXES,
+    FileFinder,
+    list_files,
+    sounds_like_images,
+    subfolders,
+)
 from unihead_models.data.records import Split
 from unihead_models.data.voc import VocPart, VocReader
 from unihead_models.errors import UserError
 
 WHOLE = "all"  # The one split of a data set that names none.
+REST = "four fifths of "  # Begins the name of what is left of a split after holding out.
 _VALIDATION_NAMES = ("val", "valid", "validation")
 _COCO_FILE = re.compile(r"(?:instances|image_info)_(.+)\.json", re.IGNORECASE)
 
@@ -60,18 +67,21 @@ class Layout:
         for split in (train_split, val_split):
             if split and not self.resolve(split):
                 raise self._no_such(split)
-        train, val = self.resolve(train_split or "train"), self.resolve(val_split or "val")
-        source = train or self.resolve("trainval") or self.resolve(WHOLE)
-        if source is None:
+        source = self.resolve(train_split or "train") or self.resolve("trainval")
+        if not (source := source or self.resolve(WHOLE)):
             raise self._no_such("train")
-        # Unless it is asked for, a split that may overlap the training images is not used.
-        if val and (val_split or (train and train not in (val, "trainval", WHOLE))):
-            return self.load(source), self.load(val)
+        if val_split or self.has_val_apart_from(source):
+            return self.load(source), self.load(val_split or "val")
         rest, fifth = self.splits[source]().hold_out_fifth()
         return (
-            DetectionDataset(rest, f"four fifths of {source}"),
+            DetectionDataset(rest, REST + source),
             DetectionDataset(fifth, f"a fixed fifth held out of {source}"),
         )
+
+    def has_val_apart_from(self, train: str) -> bool:
+        """Tell whether there is a validation split that, by its name, does not overlap `train`."""
+        val = self.resolve("val")
+        return val not in (None, train) and train != WHOLE and "trainval" not in train.lower()
 
     def _no_such(self, split: str) -> UserError:
         return UserError(f"There is no split {split!r}. Found {self}.")
@@ -83,8 +93,10 @@ def find_layout(path: Path) -> Layout:
         raise UserError(f"{path} does not exist.")
     if path.is_file():
         return _coco_file(path)
-    for find in (_coco_splits, _voc_devkit, _voc_folders, _lone_coco_file):
+    for find in (_coco_splits, _voc_devkit, _voc_folders, _lone_coco_file, _voc_split_folders):
         if layout := find(path):
+            if list(layout.splits) == ["default"]:  # CVAT's name for an undivided data set.
+                layout.splits[WHOLE] = layout.splits["default"]
             return layout
     raise UserError(
         f"Found no data set in {path}. Expected annotations/instances_<split>.json or "
@@ -92,18 +104,15 @@ def find_layout(path: Path) -> Layout:
     )
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if p.is_dir() and not p.name.startswith((".", "__")))
-
-
 def _coco_reader(file: Path, root: Path, split: str) -> Callable[[], Split]:
     # COCO's test-dev is a list of some of test2017's images.
     names = [split, split.replace("-dev", "")]
+    names += _VALIDATION_NAMES if split in _VALIDATION_NAMES else ()
     parents = [root, root / "images"]
     folders = [parent / name for name in names for parent in parents]
-    folders += [folder for folder in _subfolders(root) if folder.name.startswith(split)]
-    folders += [root / "images", file.parent, root, *_subfolders(root)]
-    return partial(read_coco, file, folders)
+    inside = subfolders(root)
+    folders += [folder for folder in inside if folder.name.lower().startswith(split.lower())]
+    return partial(read_coco, file, [*folders, root / "images", file.parent, root], inside)
 
 
 def _coco_file(file: Path) -> Layout:
@@ -125,7 +134,7 @@ def _coco_splits(root: Path) -> Layout | None:
     for name in list_files(root / "annotations", (".json",)):
         if named := _COCO_FILE.fullmatch(name):
             splits[named[1]] = _coco_reader(root / "annotations" / name, root, named[1])
-    for folder in _subfolders(root):
+    for folder in subfolders(root):
         if (file := folder / "_annotations.coco.json").is_file():
             splits[folder.name] = partial(read_coco, file, [folder])
     return Layout(root, "COCO", splits) if splits else None
@@ -138,7 +147,7 @@ def _voc_layout(root: Path, kind: str, splits: dict[str, Sequence[VocPart]]) -> 
 
 def _voc_devkit(root: Path) -> Layout | None:
     kit = root / "VOCdevkit" if (root / "VOCdevkit").is_dir() else root
-    years = [folder for folder in _subfolders(kit) if re.fullmatch(r"VOC\d{4}", folder.name)]
+    years = [folder for folder in subfolders(kit) if re.fullmatch(r"VOC\d{4}", folder.name)]
     if len(years) == 1:
         return _voc_folders(years[0])
     if not {"VOC2007", "VOC2012"} <= {year.name for year in years}:
@@ -159,7 +168,7 @@ def _voc_devkit(root: Path) -> Layout | None:
 
 
 def _voc_folders(root: Path) -> Layout | None:
-    inside = [root, *_subfolders(root)]
+    inside = [root, *subfolders(root)]
     xml_folders = _holding(inside, (".xml",))
     image_folders = _holding(inside, IMAGE_SUFFIXES)
     if root not in xml_folders and len(xml_folders) > 1 and {*xml_folders} <= {*image_folders}:
@@ -167,16 +176,33 @@ def _voc_folders(root: Path) -> Layout | None:
         return _voc_layout(root, "Pascal VOC", {**folders})
 
     if image_folders == [root] and not xml_folders:
-        xml_folders = _holding(_subfolders(root.resolve().parent), (".xml",))
+        xml_folders = _holding(subfolders(root.resolve().parent), (".xml",))
     elif xml_folders == [root] and not image_folders:
-        image_folders = _holding(_subfolders(root.resolve().parent), IMAGE_SUFFIXES)
-    pairs = [VocPart(xml, images) for xml in xml_folders for images in image_folders]
-    if not pairs:
+        image_folders = _holding(subfolders(root.resolve().parent), IMAGE_SUFFIXES)
+    if not (whole := _best_pair(xml_folders, image_folders)):
         return None
-    whole = max(pairs, key=_fit) if len(pairs) > 1 else pairs[0]
     lists = _split_lists(root / "ImageSets" / "Main")
     listed = {file.stem: [whole._replace(split_list=file)] for file in lists}
-    return _voc_layout(root, "Pascal VOC", {**listed} or {WHOLE: [whole]})
+    kind = "Pascal VOC"
+    if len(xml_folders) > 1:
+        kind += f" (of {len(xml_folders)} folders with XML files, only {whole.annotations.name})"
+    return _voc_layout(root, kind, {**listed} or {WHOLE: [whole]})
+
+
+def _voc_split_folders(root: Path) -> Layout | None:
+    """Find splits that each keep their images and their XML files in two subfolders."""
+    splits: dict[str, Sequence[VocPart]] = {}
+    for folder in subfolders(root):
+        inside = [folder, *subfolders(folder)]
+        if part := _best_pair(_holding(inside, (".xml",)), _holding(inside, IMAGE_SUFFIXES)):
+            splits[folder.name] = [part]
+    has_train = any(name.lower().startswith("train") for name in splits)
+    return _voc_layout(root, "Pascal VOC", splits) if has_train else None
+
+
+def _best_pair(xml_folders: Sequence[Path], image_folders: Sequence[Path]) -> VocPart | None:
+    pairs = [VocPart(xml, images) for xml in xml_folders for images in image_folders]
+    return max(pairs, key=_fit) if len(pairs) > 1 else next(iter(pairs), None)
 
 
 def _holding(folders: Iterable[Path], suffixes: tuple[str, ...]) -> list[Path]:
@@ -192,7 +218,7 @@ def _fit(part: VocPart) -> tuple[bool, bool, int, bool]:
         (xml_name, images_name) == ("annotations", "jpegimages"),
         part.annotations == part.images and matches > 0,
         matches,
-        any(word in images_name for word in ("image", "img", "photo")),
+        sounds_like_images(part.images),
     )
 
 

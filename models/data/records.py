@@ -40,7 +40,7 @@ class Split:
     classes: list[str]
     categories: list[tuple[Id, int]]  # a category's id in results files, and its label
     images: list[LabelledImage]
-    notes: tuple[str, ...] = ()  # on files that the reader passed over
+    notes: tuple[str, ...] = ()  # on files that the reader passed over, or had to guess at
 
     def hold_out_fifth(self) -> tuple["Split", "Split"]:
         """Divide the images four to one, by a hash of their names that is the same anywhere."""

@@ -24,7 +24,7 @@ def summarise(layout: Layout, decode: bool) -> dict[str, Any]:
     `problems` are what training works around, and `errors` are what would stop it.
     """
     summary: dict[str, Any] = {"found": str(layout), "splits": {}, "problems": [], "errors": []}
-    if not layout.resolve("val") and not any(name.startswith("val") for name in layout.splits):
+    if not any(name.lower().startswith("val") for name in layout.splits):
         summary["problems"].append("With no validation split, training holds out a fixed fifth.")
     decoded: set[str] = set()
     for name in _distinct_splits(layout):
@@ -76,10 +76,9 @@ def _distinct_splits(layout: Layout) -> list[str]:
 
 
 def _counts(dataset: DetectionDataset) -> dict[str, Any]:
-    used = (dataset.trained_on[dataset.objects_of(index)].any() for index in range(len(dataset)))
     return {
         "images": len(dataset),
-        "images_without_objects": len(dataset) - int(sum(used)),
+        "images_without_objects": dataset.count_empty_images(),
         "objects": int(dataset.trained_on.sum()),
         "crowd": int(dataset.crowd.sum()),
         "difficult": int(dataset.difficult.sum()),
@@ -97,7 +96,8 @@ def _decoding_errors(dataset: DetectionDataset, decoded: set[str]) -> list[str]:
             decoded.add(file)
             try:
                 dataset.pixels(index)
-                dataset.target(index)
+                for row in dataset.objects_of(index) if dataset.has_masks else ():
+                    dataset.mask(row)
             except UserError as error:
                 errors.append(str(error))
     if len(errors) > _MAX_ERRORS:

@@ -46,7 +46,9 @@ class VocPart(NamedTuple):
             if not name:
                 continue
             # Some tools list the image's file name instead of its stem.
-            file = finder.find(name) or finder.find(name.rpartition(".")[0])
+            file = finder.find(name)
+            if file is None and name.lower().endswith(IMAGE_SUFFIXES):
+                file = finder.find(name.rpartition(".")[0])
             if file is None:
                 raise UserError(
                     f"{self.split_list}, line {line}: {name}.xml is not in {self.annotations}."
@@ -90,8 +92,10 @@ class VocReader:
             filename, size, named = self._parse(file)
             # `filename` goes stale when files are renamed or copied. So it is only a second
             # choice, and never for an image that has an annotation of its own.
-            path = images.find(file.stem)
-            if path is None and not annotations.find(filename.rpartition(".")[0]):
+            stem = filename.rpartition(".")[0]
+            # If it agrees with the XML file's own name, it tells a.png from a.jpg.
+            path = (images.find(filename) if stem == file.stem else None) or images.find(file.stem)
+            if path is None and not annotations.find(stem):
                 path = images.find(filename)
             if path is None:
                 raise UserError(f"{file}: its image, {file.stem}.*, is not in {part.images}.")

@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 from unihead_models.drawing import save_figure
 from unihead_models.errors import UserError
 from unihead_models.files import PARTIAL_SUFFIX, read_json, write_bytes, write_json
-from unihead_models.weights import BEST_WEIGHTS, LAST_WEIGHTS
+from unihead_models.weights import BEST_WEIGHTS, LAST_WEIGHTS, weights_file
 
 SETTINGS, CHECKPOINT, LOG, PLOT = "settings.json", "resume.ckpt", "log.csv", "progress.png"
 _FILES = (CHECKPOINT, BEST_WEIGHTS, LAST_WEIGHTS, LOG, PLOT, SETTINGS)
@@ -33,6 +33,7 @@ class RunFolder:
     path: Path
     settings: dict[str, Any]
     overwrite: bool = False
+    start: Path | None = None  # the run or the weights that it fine-tunes
 
     def checkpoint_to_resume(self) -> Path | None:
         """Return this run's checkpoint, if it has one. Raise if the folder is another run's."""
@@ -56,7 +57,9 @@ class RunFolder:
         """Clear away what a killed or overwritten run left, and write the settings."""
         stale = list(self.path.glob(f".*{PARTIAL_SUFFIX}"))
         if self.overwrite:
-            stale += [self.path / name for name in _FILES]
+            # Weights that the run starts from stay until its first epoch replaces them.
+            needed = self.start and weights_file(self.start).resolve()
+            stale += [self.path / n for n in _FILES if (self.path / n).resolve() != needed]
         for file in stale:
             file.unlink(missing_ok=True)
         write_json(self.path / SETTINGS, self.settings, indent=2)

@@ -71,14 +71,14 @@ def train(job: Job, machine: Machine) -> None:
         "start": "scratch" if job.from_scratch else str(job.weights or "ImageNet backbone"),
         "data": str(job.data.resolve()),
         "classes": train_set.classes,
-        "train_set": f"{train_set.name} ({train_set.fingerprint()})",
-        "val_set": f"{val_set.name} ({val_set.fingerprint()})",
+        "train_set": train_set.fingerprint(),
+        "val_set": val_set.fingerprint(),
         "seed": job.seed,
         **asdict(recipe),
         "accumulate": passes,
         "machine": asdict(machine),
     }
-    folder = RunFolder(job.out, settings, job.overwrite)
+    folder = RunFolder(job.out, settings, job.overwrite, job.weights)
     checkpoint = folder.checkpoint_to_resume()
 
     model = _initial_model(job, train_set.classes, recipe, resuming=checkpoint is not None)
@@ -94,7 +94,12 @@ def train(job: Job, machine: Machine) -> None:
     )
     task = DetectionTask(model, recipe, train_set, val_set, seed=job.seed, workers=machine.workers)
     recorder = Recorder(task, folder)
-    trainer = _fit(task, recorder, machine, passes, checkpoint)
+    try:
+        trainer = _fit(task, recorder, machine, passes, checkpoint)
+    except SystemExit as stop:  # Lightning's answer to Ctrl-C, and with status 0 to SIGTERM.
+        command = "Without --overwrite, the same" if job.overwrite else "The same"
+        _say_once(f"Stopped. {command} command resumes after the last finished epoch.")
+        raise KeyboardInterrupt from stop
     if trainer.is_global_zero:
         best = recorder.best_epoch()
         say(
@@ -117,8 +122,10 @@ def _load_data(job: Job) -> tuple[DetectionDataset, DetectionDataset]:
         f"objects, {len(train_set.classes)} classes), validating on {val_set.name} "
         f"({len(val_set):,} images)."
     )
-    for problem in train_set.problems():
+    for problem in dict.fromkeys([*train_set.problems(), *val_set.notes]):
         _say_once(problem)
+    if shared := val_set.count_shared_images(train_set):
+        _say_once(f"Validation images that are also trained on, which inflates the AP: {shared:,}.")
     if unknown := unknown_classes(train_set.classes, val_set):
         _say_once(f"Classes that only the validation set has: {', '.join(unknown)}.")
     train_set.check_headers()
@@ -159,9 +166,5 @@ def _fit(
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        try:
-            trainer.fit(task, ckpt_path=checkpoint)
-        except SystemExit as stop:  # Lightning's answer to Ctrl-C, and with status 0 to SIGTERM.
-            _say_once("Stopped. The same command resumes after the last finished epoch.")
-            raise KeyboardInterrupt from stop
+        trainer.fit(task, ckpt_path=checkpoint)
     return trainer

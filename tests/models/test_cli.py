@@ -60,6 +60,7 @@ TRAIN = "train gfl_unihead_r18 --from-scratch --data data"
         ("predict gone data/val --out found", "gone does not exist"),
         ("export gone model.onnx", "gone does not exist"),
         ("data data --sheet sheet.doc", "use a suffix"),
+        ("data data --sheet sheet.blp", "use a suffix"),
         ("flops yolo", "yolo"),
         ("flops gfl_r18 -o colour=red", "colour"),
         ("tarin", "No such command"),
@@ -92,6 +93,12 @@ def test_data_reports_counts_and_problems_and_draws_a_sheet(capsys, tmp_path):
     outcome = unihead(capsys, "data", tmp_path, "--sheet", tmp_path / "sheet.png")
     assert all(text in outcome.out for text in ("[red]cat", "1, in im1.png", "no objects: yak"))
     assert Image.open(tmp_path / "sheet.png").width > 4 * 400
+
+
+def test_data_shows_two_years_of_splits(capsys, tmp_path):
+    write_coco(tmp_path, splits=["val2014", "val2017"])
+    summary = json.loads(unihead(capsys, "data", tmp_path, "--json").out)
+    assert (list(summary["splits"]), summary["problems"]) == (["val2014", "val2017"], [])
 
 
 def test_data_names_every_bad_image(capsys, tmp_path):

@@ -104,6 +104,8 @@ def test_a_byte_order_mark_and_any_script(tmp_path):
     [
         ("im0 copy (2).png", "im0 copy (2).png"),
         ("im0/a.png", "im0\\a.png"),
+        ("im0/a.png", "IM0\\a.png"),
+        ("im0.png", f"/{'too long to look up ' * 20}/im0.png"),
         ("im0.PNG", "im0.PNG"),
         ("im0.PNG", "im0.png"),
         ("im0.png", "C:\\Users\\me\\photos\\im0.png"),
@@ -117,6 +119,21 @@ def test_file_names_as_other_systems_write_them(tmp_path, on_disk, in_file):
     (tmp_path / "train" / on_disk).parent.mkdir(exist_ok=True)
     (tmp_path / "train" / "im0.png").rename(tmp_path / "train" / on_disk)
     assert contents(load_dataset(tmp_path, "train")) == OBJECTS
+
+
+def test_a_missing_image_does_not_pass_for_its_namesake(tmp_path):
+    document = coco_document()
+    document["images"][1]["file_name"] = "night/im0.png"
+    with pytest.raises(UserError, match=r"im0\.png and night/im0\.png would both be read from"):
+        load_dataset(write_coco(tmp_path, document), "train")
+
+
+def test_boxes_in_fractions_of_the_image_are_questioned(tmp_path):
+    document = coco_document()
+    for entry in document["annotations"]:
+        entry["bbox"] = [value / 64 for value in entry["bbox"]]
+    (problem,) = load_dataset(write_coco(tmp_path, document), "train").problems()
+    assert "fractions" in problem
 
 
 def test_crowds_are_not_trained_on(tmp_path):

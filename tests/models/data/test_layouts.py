@@ -135,3 +135,42 @@ def test_errors_say_what_was_found(tmp_path):
         find_layout(tmp_path / "nowhere")
     with pytest.raises(UserError, match=r"no split 'tset'.*splits train, val"):
         load_dataset(write_voc(tmp_path), "tset")
+
+
+def test_voc_in_two_subfolders_for_each_split(tmp_path):
+    for split, objects in (("train", OBJECTS), ("val", OBJECTS[:2])):
+        write_images(tmp_path / split / "images", objects)
+        write_xml_files(tmp_path / split / "labels", objects=objects)
+    assert list(map(contents, find_layout(tmp_path).load_for_training())) == [OBJECTS, OBJECTS[:2]]
+
+
+def test_xml_folders_that_are_passed_over_are_mentioned(tmp_path):
+    write_images(tmp_path / "images")
+    write_xml_files(tmp_path / "first", objects=OBJECTS[:2])
+    write_xml_files(tmp_path / "second")
+    assert "of 2 folders with XML files, only second" in str(find_layout(tmp_path))
+
+
+@pytest.mark.parametrize("write", [write_coco, write_voc])
+def test_cvats_default_subset_is_an_undivided_data_set(tmp_path, write):
+    train, val = find_layout(write(tmp_path, splits=["default"])).load_for_training()
+    assert (len(train), len(val), stems(train) & stems(val)) == (4, 1, set())
+
+
+@pytest.mark.parametrize("folder", ["val", "Valid", "images/validation"])
+def test_validation_images_are_not_mistaken_for_their_training_namesakes(tmp_path, folder):
+    write_coco(tmp_path, splits=["Train", "valid"])
+    (tmp_path / "images").mkdir()
+    (tmp_path / "valid").rename(tmp_path / folder)
+    dataset = load_dataset(tmp_path, "val")
+    assert (Path(dataset.files[0]).parent, dataset.problems()) == (tmp_path / folder, [])
+
+
+def test_a_guess_among_folders_of_namesakes_is_reported(tmp_path):
+    write_images(tmp_path / "a few", OBJECTS[:1])
+    write_images(tmp_path / "masks")
+    write_images(tmp_path / "photos")
+    (tmp_path / "labels.json").write_text(json.dumps(coco_document()))
+    dataset = load_dataset(tmp_path, "all")
+    assert Path(dataset.files[0]).parent.name == "photos"
+    assert "masks has files of the same names" in dataset.problems()[0]

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.models.samples import CLASSES, OBJECTS, contents, real_data, voc_xml, write_voc
+from tests.models.samples import CLASSES, OBJECTS, contents, picture, real_data, voc_xml, write_voc
 from unihead_models.data import load_dataset
 from unihead_models.errors import UserError
 
@@ -105,6 +105,17 @@ def test_a_stale_filename_never_borrows_another_annotations_image(tmp_path):
     (tmp_path / "JPEGImages" / "im3.png").unlink()
     with pytest.raises(UserError, match=r"im3\.xml: its image"):
         load_dataset(tmp_path, "train")
+
+
+def test_the_filename_chooses_among_images_of_one_stem(tmp_path):
+    picture().save(write_voc(tmp_path) / "JPEGImages" / "im0.bmp")
+    assert load_dataset(tmp_path, "train").files[0].endswith("im0.png")
+
+
+def test_a_listed_name_with_a_dot_does_not_pass_for_a_shorter_one(tmp_path):
+    (write_voc(tmp_path) / "ImageSets/Main/val.txt").write_text("im0.2\n")
+    with pytest.raises(UserError, match=r"line 1: im0\.2\.xml is not in"):
+        load_dataset(tmp_path, "val")
 
 
 def test_bccd():

@@ -87,6 +87,15 @@ def test_absent_optional_fields_do_not_change_the_score(tmp_path, score):
         assert score(write_coco(tmp_path / field, document), results) == expected
 
 
+@pytest.mark.parametrize("unknown", [0, -1, ""])
+def test_a_placeholder_area_does_not_change_the_score(tmp_path, score, unknown):
+    document = coco_document()
+    expected = score(write_coco(tmp_path), perfect(document)[1:])
+    for entry in document["annotations"]:
+        entry["area"] = unknown
+    assert score(write_coco(tmp_path, document), perfect(document)[1:]) == expected
+
+
 @pytest.mark.parametrize("scheme", ID_SCHEMES)
 def test_results_files_carry_the_original_ids(tmp_path, scheme):
     document = renumber(coco_document(), *ID_SCHEMES[scheme])
@@ -144,11 +153,11 @@ def test_results_never_replace_annotations(tmp_path, score):
 
 
 def test_odd_names_stay_text_in_tables_and_plots(tmp_path, capsys):
-    names = ["[bold]<b>=1+1:dog:", r"$\oops{x$", "\x1b[2J猫"]
+    names = ["[bold]<b>=1+1:dog:", r"$\oops{x$", "\x1b[2J\u202e猫"]
     document = coco_document(classes=names)
     (file := tmp_path / "results.json").write_text(json.dumps(perfect(document)))
     command = ["eval", "--detections", file, "--data", write_coco(tmp_path, document)]
     outcome = unihead(capsys, *command, "--plot", tmp_path / "curves.png")
     assert outcome.status == 0  # As mathematics, the second name would not even parse.
-    assert all(name in outcome.out for name in (*names[:2], r"\x1b[2J猫"))
+    assert all(name in outcome.out for name in (*names[:2], r"\x1b[2J\u202e猫"))
     assert Image.open(tmp_path / "curves.png").width > 500

@@ -1,5 +1,7 @@
 import json
 import math
+import shutil
+import signal
 from functools import partial
 
 import pytest
@@ -17,6 +19,7 @@ from tests.models.samples import (
     tiny_training,
     unihead,
     write_coco,
+    write_images,
     write_voc,
     write_xml_files,
 )
@@ -79,6 +82,49 @@ def test_overwrite_replaces_only_a_runs_own_files(capsys, data, out):
     assert "holds another run" in unihead(capsys, *command).err
     assert status_of(*command, "--overwrite") == 0
     assert (read_log(out)[0]["step"], (out / "notes.txt").read_text()) == (3, "mine")
+
+
+def test_overwriting_keeps_the_weights_that_it_starts_from(
+    monkeypatch, capsys, data, finished, out
+):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    shutil.copytree(finished, out, ignore=shutil.ignore_patterns("*.ckpt"))
+    monkeypatch.setattr(Recorder, "on_train_epoch_start", stop)
+    command = [word for word in tiny_training(data, out) if word != "--from-scratch"]
+    handler = signal.getsignal(signal.SIGINT)  # Lightning ignores any second Ctrl-C.
+    outcome = unihead(capsys, *command, "--weights", out, "--overwrite")
+    signal.signal(signal.SIGINT, handler)
+    assert "Without --overwrite, the same command resumes" in outcome.err
+    assert "also trained on" not in outcome.err
+    assert sorted(file.name for file in out.iterdir()) == ["best.safetensors", "settings.json"]
+
+
+@pytest.mark.parametrize("case", ["one file", "moved", "edited", "trainval"])
+def test_eval_never_scores_the_training_images_unasked(capsys, tmp_path, out, case):
+    data, splits = tmp_path / "data", []
+    if case == "trainval":
+        write_voc(data, splits=[])
+        for name, stems in {"trainval": "im0 im1 im2", "val": "im0 im1", "test": "im4"}.items():
+            (data / "ImageSets" / "Main" / f"{name}.txt").write_text(stems.replace(" ", "\n"))
+        splits = ["--train-split", "trainval", "--val-split", "test"]
+    else:
+        write_images(data)
+        (data / "labels.json").write_text(json.dumps(coco_document()))
+    brief = ["--epochs", 1, "--batch-size", 4, "-o", "num_cit=0"]
+    assert status_of(*tiny_training(data, out, *brief, *splits)) == 0
+    if case == "moved":
+        data = data.rename(tmp_path / "elsewhere")
+    elif case == "edited":
+        (data / "labels.json").write_text(json.dumps(coco_document(OBJECTS[::-1])))
+    assert json.loads(unihead(capsys, "eval", out, "--data", data, "--json").out)["images"] == 1
+
+
+def test_splits_that_share_images_are_reported(capsys, tmp_path, out):
+    (write_voc(tmp_path) / "ImageSets" / "Main" / "val.txt").write_text("im0\nim3")
+    outcome = unihead(capsys, *tiny_training(tmp_path, out, "-o", "colour=red"))
+    assert "also trained on, which inflates the AP: 2." in outcome.err
 
 
 def test_accumulation_and_mixed_precision(monkeypatch, data, out):
