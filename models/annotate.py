@@ -24,6 +24,8 @@ def annotate_files(model: nn.Module, inputs: Sequence[Path], out: Path, threshol
     pictures = _picture_paths(_image_files(inputs, out), out)
     records: list[dict[str, Any]] = []
     failures = 0
+    if not (out / DETECTIONS_FILE).exists():
+        write_json(out / DETECTIONS_FILE, [])  # Even a stopped call marks its pictures as ours.
     with progress_bar() as progress:
         for file in progress.track(pictures, description="Detecting"):
             try:
@@ -76,8 +78,12 @@ def _picture_paths(files: Sequence[Path], out: Path) -> dict[Path, Path]:
             picture = picture.with_name(f"{picture.name}.jpg")
         pictures[file] = picture
     originals = {place.resolve() for place in places}
-    if clash := next((p for p in pictures.values() if p.resolve() in originals), None):
-        raise UserError(f"Writing to {out} would overwrite the image {clash}. Use another folder.")
+    used_before = (out / DETECTIONS_FILE).exists()
+    for picture in pictures.values():
+        if picture.resolve() in originals or (not used_before and picture.exists()):
+            raise UserError(
+                f"Writing to {out} would overwrite the image {picture}. Use another folder."
+            )
     return pictures
 
 
@@ -85,7 +91,7 @@ def _draw(image: Image.Image, found: Detections) -> Image.Image:
     captions = [
         f"{name} {score:.2f}" for name, score in zip(found.names, found.scores, strict=True)
     ]
-    masks = [decode_mask(rle) for rle in found.masks or ()]
+    masks = map(decode_mask, found.masks or ())  # One at a time, since each is the image's size.
     return draw_objects(image, found.boxes.tolist(), found.labels.tolist(), captions, masks)
 
 

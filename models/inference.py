@@ -19,6 +19,7 @@ from unihead_models.errors import UserError
 from unihead_models.weights import card_of
 
 DEFAULT_THRESHOLD = 0.3
+_TOO_BRIGHT = 2  # Resampling and noise can overshoot 1 a little.
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,14 @@ def _as_tensor(image: object) -> Tensor:
         return pil_to_tensor(to_rgb(ImageOps.exif_transpose(image)))
     if isinstance(image, str | PathLike):
         return pil_to_tensor(read_image(Path(image)))
-    if isinstance(image, Tensor) and image.ndim == 3 and len(image) == 3:
+    if not (isinstance(image, Tensor) and image.ndim == 3 and len(image) == 3 and image.numel()):
+        raise UserError("An image must be a path, a Pillow image or a (3, H, W) tensor.")
+    if image.dtype == torch.uint8:
         return image
-    raise UserError("An image must be a path, a Pillow image or a (3, H, W) tensor.")
+    brightest = image.float().max()
+    if not (image.is_floating_point() and brightest <= _TOO_BRIGHT):
+        raise UserError(
+            "An image tensor must be uint8, or floating point in [0, 1]. This one is "
+            f"{image.dtype}, with values up to {brightest:g}."
+        )
+    return image

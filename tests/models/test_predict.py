@@ -21,6 +21,7 @@ from tests.models.samples import (
 from unihead_models import predict
 from unihead_models.data.masks import decode_mask
 from unihead_models.drawing import draw_objects
+from unihead_models.errors import UserError
 from unihead_models.weights import ModelCard, save
 
 
@@ -106,6 +107,34 @@ def test_the_originals_are_never_drawn_on(capsys, tmp_path, weights):
     outcome = unihead(capsys, "predict", weights, tmp_path, "--out", tmp_path)
     assert "would overwrite the image" in outcome.err
     assert Image.open(tmp_path / "im0.png").tobytes() == picture(OBJECTS[0]).tobytes()
+
+
+def test_other_peoples_images_are_never_replaced(capsys, tmp_path, weights):
+    write_images(tmp_path / "new", OBJECTS[1:2])
+    write_images(tmp_path / "old")
+    outcome = unihead(capsys, "predict", weights, tmp_path / "new", "--out", tmp_path / "old")
+    assert "would overwrite the image" in outcome.err
+    assert Image.open(tmp_path / "old" / "im0.png").tobytes() == picture(OBJECTS[0]).tobytes()
+
+
+def test_a_black_and_white_scan(capsys, tmp_path, weights):
+    picture().convert("1").save(scan := tmp_path / "scan.tif", compression="group4")
+    assert unihead(capsys, "predict", weights, scan, "--out", tmp_path / "out").status == 0
+    assert Image.open(tmp_path / "out" / "scan.tif").mode == "RGB"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_tensor_of_0_to_255_must_be_uint8(dtype):
+    model = ModelCard("red", CLASSES, (50, 200)).attach(RedFinder())
+    with pytest.raises(UserError, match="with values up to 230"):
+        predict(model, pil_to_tensor(picture(OBJECTS[0])).to(dtype))
+
+
+def test_a_mask_tints_its_own_pixels():
+    mask = np.zeros((100, 200), np.uint8)
+    mask[60:, 100:] = 1
+    drawn = draw_objects(Image.new("RGB", (200, 100)), [[0, 0, 9, 9]], [0], [""], iter([mask]))
+    assert (max(drawn.getpixel((100, 60))), max(drawn.getpixel((99, 60)))) == (102, 0)
 
 
 def test_captions_are_drawn_as_text_on_one_line():
