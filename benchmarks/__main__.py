@@ -1,7 +1,9 @@
 """`python -m benchmarks`: runs suites, prints a table, and writes JSON and a chart."""
 
 import argparse
+import gc
 import importlib
+import os
 import re
 from pathlib import Path
 
@@ -9,14 +11,15 @@ import torch
 
 from benchmarks import chart, peers, report, store
 from benchmarks.ceilings import measure_ceilings
-from benchmarks.goals import best_peer
-from benchmarks.harness import OURS, Settings, measure
+from benchmarks.harness import Settings, measure
 from unihead_ops._measure import machine
 from unihead_ops._runtime.backend import INSTRUCTION_SETS
 
 OPERATORS = ("deform_conv2d", "ms_deform_attn", "dual_axial_attention", "channel_attention")
 # A suite is a function of the same name, in this module, that yields benchmarks.
-SUITES = dict.fromkeys(OPERATORS, "operators") | {n: n for n in ("tower", "detectors", "drop_in")}
+SUITES = dict.fromkeys(OPERATORS, "operators") | {
+    name: name for name in ("tower", "modules", "detectors", "drop_in", "parts", "pipeline")
+}
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -25,7 +28,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default all")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default float16 on a GPU")
-    add("--random", type=int, default=4, metavar="N", help="seeded random sizes for each suite")
+    add("--random", type=int, default=4, metavar="N", help="seeded random sizes for each work")
+    add("--only-random", action="store_true", help="leave out the standard workloads")
+    add("--threads", type=int, metavar="N", help="on the CPU; default all")
     add("--seed", type=int, default=0)
     add("--image-size", type=int, nargs=2, default=Settings.image_size, metavar=("H", "W"))
     add("--budget", type=float, default=Settings.budget, help="seconds for each contender")
@@ -34,11 +39,23 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite is named {', '.join(unknown)}")
+    if options.threads is not None and options.threads < 1:
+        parser.error(f"--threads is {options.threads}; expected at least 1")
     return options
+
+
+def use_threads(count: int | None) -> bool:
+    """Sets the number of threads, and says whether that is all of them."""
+    is_capped = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & set(os.environ)
+    available = (os.cpu_count() or 1) if is_capped else torch.get_num_threads()
+    if count is not None:
+        torch.set_num_threads(count)
+    return torch.get_num_threads() >= available
 
 
 def main(argv: list[str] | None = None) -> None:
     options = parse(argv)
+    on_all_threads = use_threads(options.threads)
     device = torch.device(options.device)
     usual_type = "float16" if device.type == "cuda" else "float32"
     dtype = options.dtype or usual_type
@@ -58,24 +75,25 @@ def main(argv: list[str] | None = None) -> None:
         "ceilings": measure_ceilings(settings),
         "judged": dtype == usual_type
         and settings.image_size == Settings.image_size
-        and (settings.on_gpu or info["instruction_set"] == INSTRUCTION_SETS[0]),
+        and (
+            settings.on_gpu or (on_all_threads and info["instruction_set"] == INSTRUCTION_SETS[0])
+        ),
     }
     rows = {(row["work"], row["case"], row["pass"]): row for row in results["rows"]}
 
     for suite in options.suites or SUITES:
         torch.manual_seed(settings.seed)
         module = importlib.import_module(f"benchmarks.{SUITES[suite]}")
+        gc.collect()
+        gc.freeze()  # Each measurement collects, and would walk every library's objects.
         for benchmark in getattr(module, suite)(settings):
+            if options.only_random and benchmark.is_standard:
+                continue
             if not re.search(options.match, f"{benchmark.work}: {benchmark.case}"):
                 continue
             for row in measure(benchmark, settings):
                 rows[row["work"], row["case"], row["pass"]] = row
-                ratio, peer = best_peer(row) or (1.0, OURS)
-                time = report.milliseconds(row["contenders"][OURS]["seconds"])
-                print(
-                    f"{row['work']}: {row['case']}, {row['pass']}: {time} ms, {ratio:.2f}× {peer}",
-                    flush=True,
-                )
+                print(report.progress(row), flush=True)
             # After each benchmark, so that a run that is cut short keeps what it has.
             results["rows"] = list(rows.values())
             store.update(options.out, "runs", report.title(run), results)

@@ -7,31 +7,61 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from benchmarks import assemblies
+from benchmarks import assemblies, sizes
 from benchmarks.harness import OURS, Benchmark, Contender, Settings
+from benchmarks.targets import OBJECTS_PER_IMAGE, random_target
 from unihead_models import create_model
+from unihead_models.detectors.base import Detector
+from unihead_models.detectors.rcnn import FasterRCNN
+from unihead_models.detectors.tsst import TSST
+from unihead_models.factory import FAMILIES
 from unihead_ops._measure import clocks
+from unihead_ops._measure.inputs import Shape
 
-OBJECTS_PER_IMAGE = 7  # COCO's mean.
-CLASSES = 80
+# R-CNN samples these losses' regions in order of score, which rounding can change.
+UNCHECKED_LOSSES = ("loss_classifier", "loss_box_reg", "loss_mask")
 Builders = dict[str, Callable[[], assemblies.Assembly]]
 
 
 def detectors(settings: Settings) -> Iterator[Benchmark]:
+    height, width = settings.image_size
+    standard = partial(_detector, settings, f"ResNet-50, {height}×{width}", settings.image_size)
     gfl, plain_head = create_model("gfl_unihead_r50"), create_model("gfl_r50")
-    yield from _detector(settings, "GFL-UniHead", gfl, assemblies.convolution_peers(), plain_head)
-    tsst = create_model("tsst_r50", dropout=0.0)
-    yield from _detector(settings, "TSST", tsst, assemblies.attention_peers())
+    yield from standard("GFL-UniHead", gfl, assemblies.convolution_peers(), plain_head)
+    yield from standard("TSST", create_model("tsst_r50", dropout=0.0), assemblies.attention_peers())
+
+    most = settings.pixels * (2 if settings.on_gpu else 1 / 8)
+    for family in FAMILIES:
+        for draw in sizes.draws(settings, family, share=1 / 4):
+            batch, shape = sizes.draw_images(draw, most / 12, most)
+            model, case = _small_model(family), sizes.label(batch, shape)
+            yield from _detector(settings, case, shape, model.name, model, {}, batch=batch)
+
+
+def _small_model(family: str) -> Detector:
+    if issubclass(FAMILIES[family], TSST):
+        return create_model(f"{family}_r18", dropout=0.0)
+    model = create_model(f"{family}_unihead_r18")
+    if not isinstance(model, FasterRCNN):
+        # With the initial bias no score passes the threshold, which leaves nothing to compare.
+        nn.init.constant_(model.get_parameter("class_predictor.bias"), -2)
+    return model
 
 
 def _detector(
     settings: Settings,
+    case: str,
+    shape: Shape,
     work: str,
-    model: nn.Module,
+    model: Detector,
     peers: Builders,
     plain_head: nn.Module | None = None,
+    batch: int | None = None,
 ) -> Iterator[Benchmark]:
-    images, targets = _batch(settings)
+    images = list(torch.rand(settings.inputs(batch).batch, 3, *shape, device=settings.device))
+    targets = [
+        random_target(shape, OBJECTS_PER_IMAGE, settings.device, model.needs_masks) for _ in images
+    ]
 
     def predict(
         model: nn.Module, build: Callable[[], assemblies.Assembly], is_peer: bool
@@ -56,38 +86,27 @@ def _detector(
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
         def step() -> list[Tensor]:
+            torch.manual_seed(settings.seed)  # R-CNN samples its anchors.
             with assembly(), settings.autocast():
-                loss = torch.stack(list(model(images, targets).values())).sum()
-            loss.backward()
+                losses = model(images, targets)
+            torch.stack(list(losses.values())).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-            return [loss]
+            return [torch.stack([losses[n] for n in losses if n not in UNCHECKED_LOSSES]).sum()]
 
         return Contender(step, is_peer=is_peer)
 
     builders = {OURS: assemblies.ours, "eager": assemblies.eager, **peers}
-    height, width = settings.image_size
     for pass_name, run in (("forward", predict), ("step", train)):
         contenders = {name: partial(run, model, build, True) for name, build in builders.items()}
         if plain_head is not None:
             contenders["plain head"] = partial(run, plain_head, assemblies.ours, False)
         yield Benchmark(
             work,
-            f"ResNet-50, {height}×{width}",
+            case,
             contenders,
             passes=(pass_name,),  # type: ignore[arg-type]
+            is_standard=batch is None,
             tolerance=10 * clocks.tolerance(settings.dtype),
             can_capture=False,
         )
-
-
-def _batch(settings: Settings) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
-    images, targets = [], []
-    half_size = torch.tensor(settings.image_size[::-1]) / 2
-    for _ in range(settings.inputs().batch):
-        corners, sizes = torch.rand(2, OBJECTS_PER_IMAGE, 2) * half_size
-        boxes = torch.cat([corners, corners + sizes.clamp_min(8)], dim=1)
-        labels = torch.randint(CLASSES, (OBJECTS_PER_IMAGE,))
-        images.append(torch.rand(3, *settings.image_size, device=settings.device))
-        targets.append({"boxes": boxes.to(settings.device), "labels": labels.to(settings.device)})
-    return images, targets

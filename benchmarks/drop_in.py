@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForObjectDetection, AutoModelForUniversalSegmentation
 
 from benchmarks.harness import OURS, Benchmark, Contender, Settings
+from benchmarks.layers import with_lively_weights
 from unihead_ops import accelerate
 from unihead_ops._measure import clocks
 
@@ -47,12 +48,7 @@ def _contender(
     accelerated: bool,
 ) -> Contender:
     torch.manual_seed(settings.seed)
-    model = build()
-    # The library's initial weights give every query the same offsets, and let activations vanish
-    # or overflow. These keep activations near one, and spread offsets by a pixel or two.
-    for parameter in model.parameters():
-        if parameter.ndim > 1:
-            nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5)
+    model = with_lively_weights(build())
     model.to(settings.device).eval().requires_grad_(False)
     if accelerated:
         accelerate(model)

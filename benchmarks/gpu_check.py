@@ -52,7 +52,7 @@ def stages(results: Path) -> dict[str, Command]:
         "attention": [*benchmarks, *attention, "--random=2"],
         "tiles": [PYTHON, "-m", "benchmarks.tiles"],
         "tower": [*benchmarks, "tower", "--random=2"],
-        "detectors": [*benchmarks, "detectors", "drop_in"],
+        "detectors": [*benchmarks, "detectors", "drop_in", "--random=0"],
         "float32": [*benchmarks, *deformable, *attention, "--dtype=float32", "--random=0"],
         "large": pytest("two_billion or (far_addresses and cuda)"),
         "memcheck": sanitizer("memcheck", *ours) + pytest("cuda and (_kernels.py or wild)"),

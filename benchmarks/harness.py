@@ -1,6 +1,7 @@
 """Checks the contenders of one benchmark against each other, and then times them."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from unihead_ops._measure.inputs import Inputs
 OURS = "ours"
 # torchvision launches on the default stream, so a capture would silently leave its kernels out.
 _ON_THE_DEFAULT_STREAM = ("torchvision", "eager + torchvision", "compiled")
+_RANDOM_SHARE_OF_BUDGET = 0.25  # There are hundreds of random cases.
 # "step" calls a contender with gradients on, and leaves any backward pass to it.
 Pass = Literal["forward", "forward+backward", "step"]
 
@@ -33,6 +35,11 @@ class Settings:
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def pixels(self) -> int:
+        """The largest random sizes follow from this."""
+        return self.image_size[0] * self.image_size[1]
 
     def inputs(self, batch: int | None = None) -> Inputs:
         return Inputs(self.device, self.dtype, batch or (2 if self.on_gpu else 1))
@@ -56,13 +63,12 @@ class Benchmark:
     case: str
     # Each is built when its turn comes, and may fail to import. OURS must be among them.
     contenders: Mapping[str, Callable[[], Contender]]
-    oracle: str = "eager"
+    oracle: str = "eager"  # OURS, where nothing else does the same work.
     passes: Sequence[Pass] = ("forward", "forward+backward")
     is_standard: bool = True  # Goals are judged on these, and not on seeded random sizes.
-    tolerance: float | None = (
-        None  # Of our outputs against the oracle's; by default, an operator's.
-    )
+    tolerance: float | None = None  # Of our outputs; by default, an operator's.
     can_capture: bool = True  # Whether to time it as a CUDA graph too.
+    is_process: bool = False  # It runs once, and its memory and FLOPs are out of sight.
 
 
 def measure(benchmark: Benchmark, settings: Settings) -> list[dict[str, Any]]:
@@ -106,10 +112,13 @@ def _measure_pass(
     absent = dict(not_built)
     steps: dict[str, clocks.Step] = {}
     outputs: dict[str, Sequence[Tensor]] = {}
+    seconds: dict[str, float] = {}
     for name, contender in contenders.items():
         if pass_name != "forward+backward" or contender.leaves:
             with _excusing(name, benchmark, absent):
+                start = time.perf_counter()
                 outputs[name], steps[name] = _warm_up(contender, pass_name)
+                seconds[name] = time.perf_counter() - start
 
     errors = {
         name: clocks.relative_error(outputs[name], outputs[benchmark.oracle])
@@ -121,23 +130,26 @@ def _measure_pass(
     moved = sum(tensor.nbytes for tensor in (*contenders[OURS].leaves, *outputs[OURS]))
     del outputs
 
-    memory = {name: clocks.peak_bytes(step, settings.device) for name, step in steps.items()}
-    seconds = clocks.median_seconds(steps, settings.device, settings.budget)
+    budget = settings.budget * (1 if benchmark.is_standard else _RANDOM_SHARE_OF_BUDGET)
+    memory: dict[str, int | None] = {}
+    if not benchmark.is_process:
+        memory = {name: clocks.peak_bytes(step, settings.device) for name, step in steps.items()}
+        seconds = clocks.median_seconds(steps, settings.device, budget)
     replays = _captured(steps) if settings.on_gpu and benchmark.can_capture else {}
-    graph_seconds = clocks.median_seconds(replays, settings.device, settings.budget)
+    graph_seconds = clocks.median_seconds(replays, settings.device, budget)
     return {
         "work": benchmark.work,
         "case": benchmark.case,
         "standard": benchmark.is_standard,
         "pass": pass_name,
-        "flops": _flops(steps[OURS]),
+        "flops": 0 if benchmark.is_process else _flops(steps[OURS]),
         "bytes": moved * (1 if pass_name == "forward" else 2),
         "absent": absent,
         "contenders": {
             name: {
                 "seconds": seconds[name],
                 "graph_seconds": graph_seconds.get(name),
-                "peak_bytes": memory[name],
+                "peak_bytes": memory.get(name),
                 "error": errors.get(name),
                 "peer": name != OURS and contenders[name].is_peer,
             }

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 import unihead_ops
-from benchmarks import peers, runtimes
+from benchmarks import peers, runtimes, sizes
 from benchmarks.harness import OURS, Benchmark, Contender, Settings
-from benchmarks.sizes import draw_map, draws, label
+from benchmarks.sizes import OFFSETS, draw_map, draws, label
 from unihead_ops import reference
-from unihead_ops._measure.inputs import Arguments, Offsets, Shape, leaves, pyramid
+from unihead_ops._measure.inputs import Arguments, Shape, leaves, pyramid
 
-OFFSETS: tuple[Offsets, ...] = ("local", "scattered")
 Builders = dict[str, Callable[[], Contender]]
 
 
@@ -32,18 +31,8 @@ def deform_conv2d(settings: Settings) -> Iterator[Benchmark]:
             yield _convolution(settings, f"pyramid, {case}", shapes, **options)
 
     for draw in draws(settings):
-        channels = draw.choice([3, 24, 64, 96, 128, 320, 512, 1024, 2048])
-        groups = draw.choice([g for g in (1, 1, 1, 4, 32, channels) if channels % g == 0])
-        options = {
-            "channels": channels,
-            "out_channels": channels if groups > 1 else draw.choice([16, 64, 100, 256]),
-            "kernel": draw.choice([3, 3, 3, 5]),
-            "stride": draw.choice([1, 1, 2]),
-            "groups": groups,
-            "offsets": draw.choice(OFFSETS),
-            "channels_last": draw.random() < 0.5,
-        }
-        batch, shape = draw_map(draw, settings, channels)
+        options = sizes.draw_convolution(draw) | {"offsets": draw.choice(OFFSETS)}
+        batch, shape = draw_map(draw, settings, options["channels"])
         yield _convolution(settings, label(batch, shape, options), [shape], batch, **options)
 
 
@@ -74,18 +63,17 @@ def ms_deform_attn(settings: Settings) -> Iterator[Benchmark]:
         yield _attention(settings, "decoder", case, shapes, queries=queries, offsets=offsets)
 
     for draw in draws(settings):
-        options: dict[str, Any] = {
-            "queries": draw.choice([None, None, 100, 1500]),
-            "heads": draw.choice([1, 4, 6, 8, 16]),
-            "head_size": draw.choice([8, 16, 24, 32, 64, 128]),
-            "points": draw.choice([1, 3, 4, 8]),
-            "offsets": draw.choice(OFFSETS),
-        }
-        batch, shape = draw_map(draw, settings, options["heads"] * options["head_size"])
-        shapes = pyramid(8 * shape[0], 8 * shape[1], levels=draw.randint(1, 5))
-        case = label(batch, shape, {"levels": len(shapes), **options})
-        role = "decoder" if options["queries"] else "encoder"
-        yield _attention(settings, role, case, shapes, batch, **options)
+        yield random_attention(draw, settings)
+
+
+def random_attention(
+    draw: sizes.Draw, settings: Settings, ours: peers.Operator = unihead_ops.ms_deform_attn
+) -> Benchmark:
+    batch, shapes, options = sizes.draw_attention(draw, settings)
+    options["offsets"] = draw.choice(OFFSETS)
+    case = label(batch, shapes[0], {"levels": len(shapes), **options})
+    role = "decoder" if options["queries"] else "encoder"
+    return _attention(settings, role, case, shapes, batch, ours, **options)
 
 
 def _attention(
@@ -94,6 +82,7 @@ def _attention(
     case: str,
     shapes: Sequence[Shape],
     batch: int | None = None,
+    ours: peers.Operator = unihead_ops.ms_deform_attn,
     **options: Any,
 ) -> Benchmark:
     arguments = settings.inputs(batch).ms_deform_attn(shapes, **options)
@@ -105,7 +94,7 @@ def _attention(
         return Contender(lambda: [attend(*narrow.values())], leaves(narrow))
 
     contenders: Builders = {
-        OURS: partial(_per_level, unihead_ops.ms_deform_attn, [arguments]),
+        OURS: partial(_per_level, ours, [arguments]),
         "eager": partial(_per_level, reference.ms_deform_attn, [arguments | listed]),
         "grid_sample": partial(_per_level, peers.grid_sample_attention, [narrow | listed]),
     }
@@ -158,7 +147,7 @@ def _dense_attention(
     for draw in draws(settings):
         options = {
             "heads": draw.choice([1, 2, 3, 8]),
-            "head_size": draw.choice([8, 16, 24, 32, 64, 128]),
+            "head_size": draw.choice(sizes.HEAD_SIZES),
         }
         batch, shape = draw_map(draw, settings, options["heads"] * options["head_size"])
         yield benchmark(label(batch, shape, options), [shape], batch, **options)

@@ -6,11 +6,14 @@ Each loader imports its library, so one that is not installed raises ModuleNotFo
 import os
 from collections.abc import Callable
 from functools import partial
+from importlib.machinery import PathFinder
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, grid_sample, scaled_dot_product_attention
+
+from unihead_ops import compat
 
 Operator = Callable[..., Tensor]
 Loader = Callable[[], Operator]
@@ -25,6 +28,8 @@ DISTRIBUTIONS = (
     "onnxruntime",
     "openvino",
     "transformers",
+    "mmdet",
+    "pycocotools",
 )
 
 
@@ -49,7 +54,21 @@ def _tvdcn() -> Operator:
     return convolve
 
 
+def _mmcv_is_compiled() -> bool:
+    import mmcv
+
+    return PathFinder.find_spec("_ext", mmcv.__path__) is not None
+
+
+def prepare_mmcv() -> None:
+    """Lets `mmcv.ops` and mmdet import: on our stand-in, unless mmcv has its own kernels."""
+    if not _mmcv_is_compiled():
+        compat.mmcv.install()
+
+
 def _mmcv() -> Operator:
+    if not _mmcv_is_compiled():  # After `prepare_mmcv` it would import, and run our kernels.
+        raise ModuleNotFoundError("mmcv._ext")
     from mmcv.ops import modulated_deform_conv2d
 
     def convolve(

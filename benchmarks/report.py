@@ -28,15 +28,25 @@ def _megabytes(count: int | None) -> str:
     return "–" if count is None else f"{count / 1e6:,.0f}"
 
 
+def _span(ratios: Sequence[tuple[float, str]]) -> str:
+    """From the first to the last of some sorted ratios."""
+    ends = (f"{ratio:.2f}×" for ratio, _ in (*ratios[:1], *ratios[-1:]))
+    return " to ".join(dict.fromkeys(ends)) or "–"
+
+
+def progress(row: Row) -> str:
+    """The line that a run prints for each measurement."""
+    time = milliseconds(row["contenders"][OURS]["seconds"])
+    line = f"{row['work']}: {row['case']}, {row['pass']}: {time} ms"
+    return f"{line}, {found[0]:.2f}× {found[1]}" if (found := best_peer(row)) else line
+
+
 def goal_table(results: Results) -> str:
     """A goal holds only if it holds in every standard case."""
     lines = []
     for goal in GOALS[results["machine"]["device"]]:
         for pass_name in goal.passes:
             found = sorted(replace(goal, passes=(pass_name,)).ratios(results["rows"]))
-            span = " to ".join(
-                dict.fromkeys(f"{ratio:.2f}×" for ratio, _ in found[:1] + found[-1:])
-            )
             verdict = (
                 "unmeasured" if not found else "met" if found[0][0] >= goal.ratio else "**missed**"
             )
@@ -47,7 +57,7 @@ def goal_table(results: Results) -> str:
                     pass_name + METRICS[goal.metric],
                     against,
                     f"{goal.ratio:g}×",
-                    span or "–",
+                    _span(found),
                     verdict,
                 ]
             )
@@ -61,15 +71,18 @@ def timing_table(rows: Sequence[Row], ceilings: dict[str, float]) -> str:
     )
 
 
-def _timing_line(row: Row, ceilings: dict[str, float]) -> list[str]:
-    def time(result: dict[str, Any]) -> str:
-        graph = result["graph_seconds"]
-        return milliseconds(result["seconds"]) + (
-            f" (graph {milliseconds(graph)})" if graph else ""
-        )
+def _time(result: dict[str, Any]) -> str:
+    graph = result["graph_seconds"]
+    return milliseconds(result["seconds"]) + (f" (graph {milliseconds(graph)})" if graph else "")
 
+
+def _others(row: Row) -> str:
+    results = sorted(row["contenders"].items(), key=lambda item: item[1]["seconds"])
+    return "; ".join(f"{name} {_time(result)}" for name, result in results if name != OURS) or "–"
+
+
+def _timing_line(row: Row, ceilings: dict[str, float]) -> list[str]:
     ours = row["contenders"][OURS]
-    others = sorted(row["contenders"].items(), key=lambda item: item[1]["seconds"])
     ratio, peer = best_peer(row) or (1.0, OURS)
     floor = max(
         row["flops"] / ceilings["flops_per_second"], row["bytes"] / ceilings["bytes_per_second"]
@@ -78,17 +91,43 @@ def _timing_line(row: Row, ceilings: dict[str, float]) -> list[str]:
         row["work"],
         row["case"],
         row["pass"],
-        time(ours),
-        f"{floor / (ours['graph_seconds'] or ours['seconds']):.0%}",
+        _time(ours),
+        f"{floor / (ours['graph_seconds'] or ours['seconds']):.0%}" if row["flops"] else "–",
         f"{ratio:.2f}× {peer}",
         f"{_megabytes(ours['peak_bytes'])} / {_megabytes(row['contenders'][peer]['peak_bytes'])}",
-        "; ".join(f"{name} {time(result)}" for name, result in others if name != OURS),
+        _others(row),
     ]
+
+
+def _random_sizes(rows: Sequence[Row], ceilings: dict[str, float]) -> list[str]:
+    """The worst of the rows that have a peer, and then the range of each work."""
+    slow = [row for row in rows if row["contenders"][OURS]["seconds"] > 1e-3]
+    if not slow:
+        return []
+    worst = sorted(slow, key=lambda row: best_peer(row) or (1.0, OURS))[:WORST_CASES]
+    lines = []
+    for work in dict.fromkeys(row["work"] for row in slow):
+        found = sorted(filter(None, (best_peer(row) for row in slow if row["work"] == work)))
+        peers = ", ".join(sorted({name for _, name in found}))
+        lines.append([work, str(len(found)), _span(found), peers])
+    return [
+        "### Random sizes",
+        f"The worst {len(worst)} of {len(rows)} measurements, among those over a millisecond.",
+        timing_table(worst, ceilings),
+        "Each work's range, over a millisecond:",
+        table(["work", "measurements", "speed-up", "fastest peers"], lines),
+    ]
+
+
+def _peerless_table(rows: Sequence[Row]) -> str:
+    lines = ([r["work"], r["case"], _time(r["contenders"][OURS]), _others(r)] for r in rows)
+    return table(["work", "case", "ms", "yardsticks, ms"], lines)
 
 
 def title(results: Results) -> str:
     machine = results["machine"]
-    cpu = f", {machine['threads']} threads, {machine['instruction_set']}"
+    threads = "1 thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
+    cpu = f", {threads}, {machine['instruction_set']}"
     hardware = machine["hardware"] + (cpu if machine["device"] == "cpu" else "")
     height, width = results["image_size"]
     return f"{hardware}, {results['dtype']}, {height}×{width}"
@@ -110,16 +149,12 @@ def section(results: Results) -> str:
         f"{ceilings['bytes_per_second'] / 1e9:,.0f} GB/s."
         + (f" Peers left out: {', '.join(absent)}." if absent else ""),
     ]
-    if results["judged"]:
-        parts += ["### Goals", goal_table(results)]
-    parts += ["### Standard workloads", timing_table([r for r in rows if r["standard"]], ceilings)]
+    if standard := [row for row in rows if row["standard"]]:
+        if results["judged"]:
+            parts += ["### Goals", goal_table(results)]
+        parts += ["### Standard workloads", timing_table(standard, ceilings)]
     drawn = [row for row in rows if not row["standard"]]
-    slow = [row for row in drawn if row["contenders"][OURS]["seconds"] > 1e-3]
-    if slow:
-        worst = sorted(slow, key=lambda row: best_peer(row) or (1.0, OURS))[:WORST_CASES]
-        parts += [
-            "### Random sizes",
-            f"The worst {len(worst)} of {len(drawn)} measurements, among those over a millisecond.",
-            timing_table(worst, ceilings),
-        ]
+    parts += _random_sizes([row for row in drawn if best_peer(row)], ceilings)
+    if peerless := [row for row in drawn if not best_peer(row)]:
+        parts += ["### Without a peer", _peerless_table(peerless)]
     return "\n\n".join(parts) + "\n"

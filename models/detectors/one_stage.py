@@ -84,12 +84,17 @@ class OneStageDetector(Detector):
             return self.loss(predictions, grid, objects)
 
     def detections(self, batch: ImageBatch) -> list[Detections]:
-        predictions, grid = self.predict(batch)
+        return self.postprocess(*self.predict(batch), batch.extents)
+
+    def postprocess(
+        self, predictions: Predictions, grid: Grid, extents: Tensor
+    ) -> list[Detections]:
+        """The detections in images whose `(width, height)` are `extents`."""
         return dense_detections(
             predictions.logits[..., : self.num_classes],
             self.decode(predictions.regression, grid),
             predictions.centerness,
             [cells * len(self.anchor_shapes) for cells in grid.counts],
-            batch.extents,
+            extents,
             self.nms_iou,
         )

@@ -9,7 +9,7 @@ from unihead_models.boxes import centres, from_centres, sizes
 from unihead_models.inputs import Objects
 from unihead_models.losses import focal_background_loss, focal_gain, giou_loss
 
-_WEIGHTS = {"loss_ce": 2.0, "loss_bbox": 5.0, "loss_giou": 2.0}
+WEIGHTS = {"loss_ce": 2.0, "loss_bbox": 5.0, "loss_giou": 2.0}
 
 
 def _pair_losses(logits: Tensor, boxes: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -23,7 +23,7 @@ def _pair_losses(logits: Tensor, boxes: Tensor, targets: Tensor) -> dict[str, Te
         "loss_bbox": (boxes - centred).abs().sum(-1),
         "loss_giou": giou_loss(from_centres(*boxes.chunk(2, -1)), targets),
     }
-    return {name: _WEIGHTS[name] * loss for name, loss in losses.items()}
+    return {name: WEIGHTS[name] * loss for name, loss in losses.items()}
 
 
 @torch.no_grad()
@@ -57,5 +57,5 @@ def set_losses(logits: Tensor, boxes: Tensor, objects: Objects) -> dict[str, Ten
     own = logits.flatten(2).gather(2, query * logits.shape[-1] + objects.labels)
     pairs = _pair_losses(own, boxes.take_along_dim(query[..., None], 2), objects.boxes)
     losses = {name: (loss * (matched >= 0)).sum((1, 2)) for name, loss in pairs.items()}
-    losses["loss_ce"] += _WEIGHTS["loss_ce"] * focal_background_loss(logits).sum((1, 2))
+    losses["loss_ce"] += WEIGHTS["loss_ce"] * focal_background_loss(logits).sum((1, 2))
     return losses

@@ -1,0 +1,18 @@
+"""Our modules, and those of other libraries that we swap, on random sizes."""
+
+from collections.abc import Iterator
+
+from benchmarks.harness import Benchmark, Settings
+from benchmarks.modules import own, swapped
+
+
+def modules(settings: Settings) -> Iterator[Benchmark]:
+    for kind in (
+        own.convolutions,
+        own.attention,
+        own.transformers,
+        swapped.convolutions,
+        swapped.attentions,
+        swapped.extension,
+    ):
+        yield from kind(settings)

@@ -1,0 +1,88 @@
+"""Writes a COCO data set of random objects, and a results file for it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from pycocotools import mask as mask_utils
+
+from benchmarks.targets import CLASSES, OBJECTS_PER_IMAGE, random_target
+from unihead_models.evaluation.coco import to_xywh
+from unihead_models.postprocess import DETECTIONS_PER_IMAGE
+from unihead_ops._measure.inputs import Shape
+
+_CORNERS = 24  # of a polygon, about as in COCO
+
+Entry = dict[str, Any]
+
+
+class SyntheticSplit:
+    """One split, in COCO's layout. Its image files are all links to one JPEG."""
+
+    def __init__(self, root: Path, count: int, shape: Shape, name: str = "val") -> None:
+        self.root, self.shape = root, shape
+        self.images = root / name
+        self.annotations = root / "annotations" / f"instances_{name}.json"
+        for folder in (self.images, self.annotations.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        files = [self.images / f"{index:06}.jpg" for index in range(count)]
+        _photograph(shape).save(files[0], quality=90)
+        for file in files[1:]:
+            file.hardlink_to(files[0])
+
+        images = [
+            {"id": n, "file_name": file.name, "height": shape[0], "width": shape[1]}
+            for n, file in enumerate(files, start=1)
+        ]
+        self._objects = self._entries(count, OBJECTS_PER_IMAGE)
+        document = {
+            "info": {},
+            "images": images,
+            "annotations": [{"id": n, **entry} for n, entry in enumerate(self._objects, start=1)],
+            "categories": [{"id": n, "name": f"class {n}"} for n in range(1, CLASSES + 1)],
+        }
+        self.annotations.write_text(json.dumps(document))
+
+    def _entries(self, images: int, each: int) -> list[Entry]:
+        target = random_target(self.shape, images * each, torch.device("cpu"))
+        boxes = to_xywh(target["boxes"].double().numpy()).round(2)
+        angles = np.linspace(0, 2 * np.pi, _CORNERS, endpoint=False)
+        circle = (1 + np.stack([np.cos(angles), np.sin(angles)], axis=1)) / 2
+        outlines = (boxes[:, None, :2] + boxes[:, None, 2:] * circle).round(2)
+        return [
+            {
+                "image_id": row // each + 1,
+                "category_id": label + 1,
+                "bbox": boxes[row].tolist(),
+                "area": boxes[row, 2] * boxes[row, 3],
+                "iscrowd": 0,
+                "segmentation": [outlines[row].ravel().tolist()],
+            }
+            for row, label in enumerate(target["labels"].tolist())
+        ]
+
+    def write_results(self, with_masks: bool) -> Path:
+        """Every second object is found, among many false detections."""
+        images = len(self._objects) // OBJECTS_PER_IMAGE
+        false = self._entries(images, DETECTIONS_PER_IMAGE - OBJECTS_PER_IMAGE)
+        entries, results = [*self._objects[::2], *false], []
+        for entry, score in zip(entries, torch.rand(len(entries)).tolist(), strict=True):
+            result = {name: entry[name] for name in ("image_id", "category_id")}
+            if with_masks:
+                (mask,) = mask_utils.frPyObjects(entry["segmentation"], *self.shape)
+                result["segmentation"] = mask | {"counts": mask["counts"].decode()}
+            else:
+                result["bbox"] = entry["bbox"]
+            results.append(result | {"score": score})
+        path = self.root / "results.json"
+        path.write_text(json.dumps(results))
+        return path
+
+
+def _photograph(shape: Shape) -> Image.Image:
+    """Enlarged noise, which compresses about as well as a photograph does."""
+    noise = torch.randint(256, (shape[0] // 8, shape[1] // 8, 3), dtype=torch.uint8)
+    return Image.fromarray(noise.numpy()).resize(shape[::-1])
