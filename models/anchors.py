@@ -4,6 +4,7 @@ Everything dense runs over all `A` candidates of an image at once, ordered by le
 and anchor shape.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,6 +16,11 @@ from unihead_models.inputs import constant, round_up
 
 STRIDES = (8, 16, 32, 64, 128)
 SIZE_MULTIPLE = 32
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    """Whether a size may depend on its values: no GPU would be waited for, and no graph broken."""
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,14 @@ class Grid:
         x = torch.arange(width, dtype=torch.float32, device=self.device).expand(height, -1)
         y = torch.arange(height, dtype=torch.float32, device=self.device)[:, None].expand_as(x)
         return torch.stack([x, y, torch.full_like(x, STRIDES[level])], -1).flatten(0, 1)
+
+    def at(self, index: Tensor | slice) -> "Grid":
+        """Some of the cells, for decoding their boxes. It has no levels to search."""
+        part = copy.copy(self)
+        part.cells, part.strides, part.points = (
+            x[index] for x in (self.cells, self.strides, self.points)
+        )
+        return part
 
     def anchors(self, shapes: AnchorShapes) -> Tensor:
         """`(A, 4)` boxes centred on the points."""

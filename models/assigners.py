@@ -12,17 +12,36 @@ import torch
 from torch import Tensor
 
 from unihead_models import boxes as box_ops
-from unihead_models.anchors import STRIDES, Grid
+from unihead_models.anchors import STRIDES, Grid, is_free_to_read
 from unihead_models.inputs import Objects, constant
 
 _FCOS_RANGES = ((0, 64), (64, 128), (128, 256), (256, 512), (512, math.inf))
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """Each of `(B, A)` candidates' object. Where not `positive`, that is some harmless box."""
+class Positives:
+    """The candidates that the box losses run on, and their objects' boxes.
 
+    On the CPU these are the `N` positives, one in hundreds. Listing them would wait for a GPU, so
+    there they are all `(B, A)` candidates, and those outside `mask` have some harmless box.
+    """
+
+    images: Tensor | slice
+    candidates: Tensor | slice
     boxes: Tensor
+    mask: Tensor
+
+    def of(self, dense: Tensor) -> Tensor:
+        """Their rows of a `(B, A, ...)` tensor."""
+        return dense[self.images, self.candidates]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Each of `(B, A)` candidates' object. Where not `positive`, that is the image's first."""
+
+    objects: Objects
+    owners: Tensor  # indices along the objects' `G` axis
     labels: Tensor
     positive: Tensor
     scored: Tensor  # positive or negative: false where the class loss ignores the candidate
@@ -31,8 +50,16 @@ class Assignment:
     def from_owners(cls, owner: Tensor, objects: Objects, scored: Tensor) -> "Assignment":
         """From each candidate's index along the objects' `G` axis, or -1 for none."""
         index = owner.clamp(min=0)
-        boxes = objects.boxes.take_along_dim(index[..., None], 1)
-        return cls(boxes, objects.labels.gather(1, index), owner >= 0, scored)
+        return cls(objects, index, objects.labels.gather(1, index), owner >= 0, scored)
+
+    def positives(self) -> Positives:
+        """What the box losses run on."""
+        if not is_free_to_read(self.positive):
+            boxes = self.objects.boxes.take_along_dim(self.owners[..., None], 1)
+            return Positives(slice(None), slice(None), boxes, self.positive)
+        images, candidates = where = self.positive.nonzero(as_tuple=True)
+        boxes = self.objects.boxes[images, self.owners[where]]
+        return Positives(images, candidates, boxes, self.positive[where])
 
     def count(self) -> Tensor:
         """The number of positives, with at least one for each image."""

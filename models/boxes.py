@@ -4,6 +4,7 @@ torchvision's versions index with masks or take one image at a time; these never
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,28 +36,32 @@ def from_centres(centre: Tensor, size: Tensor) -> Tensor:
     return torch.cat([centre - size / 2, centre + size / 2], -1)
 
 
-def _overlap_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    # One coordinate at a time: a last axis of two would defeat the CPU's vector units.
-    a, b = a.movedim(-1, 0).contiguous(), b.movedim(-1, 0).contiguous()
-    width = (torch.minimum(a[2], b[2]) - torch.maximum(a[0], b[0])).relu_()
-    height = (torch.minimum(a[3], b[3]) - torch.maximum(a[1], b[1])).relu_()
+def columns(boxes: Tensor) -> Sequence[Tensor]:
+    """Each coordinate on its own, since a short last axis would defeat the CPU's vector units."""
+    return boxes.movedim(-1, 0).contiguous().unbind()
+
+
+def _overlap_and_union(a: Sequence[Tensor], b: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    width = torch.minimum(a[2], b[2]).sub_(torch.maximum(a[0], b[0])).relu_()
+    height = torch.minimum(a[3], b[3]).sub_(torch.maximum(a[1], b[1])).relu_()
     overlap = width * height
-    union = area(a.movedim(0, -1)) + area(b.movedim(0, -1)) - overlap
-    return overlap, union.clamp(min=_TINY_AREA)
+    both = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
+    return overlap, both.sub_(overlap).clamp_(min=_TINY_AREA)
 
 
 def iou(a: Tensor, b: Tensor) -> Tensor:
     """Intersection over union."""
-    overlap, union = _overlap_and_union(a, b)
+    overlap, union = _overlap_and_union(columns(a), columns(b))
     return overlap / union
 
 
-def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
+def generalized_iou(first: Tensor, second: Tensor) -> Tensor:
     """IoU, less the share of the two boxes' hull that neither covers."""
+    a, b = columns(first), columns(second)
     overlap, union = _overlap_and_union(a, b)
-    width = torch.maximum(a[..., 2], b[..., 2]) - torch.minimum(a[..., 0], b[..., 0])
-    height = torch.maximum(a[..., 3], b[..., 3]) - torch.minimum(a[..., 1], b[..., 1])
-    hull = (width * height).clamp(min=_TINY_AREA)
+    width = torch.maximum(a[2], b[2]).sub_(torch.minimum(a[0], b[0]))
+    height = torch.maximum(a[3], b[3]).sub_(torch.minimum(a[1], b[1]))
+    hull = (width * height).clamp_(min=_TINY_AREA)
     return overlap / union - (hull - union) / hull
 
 

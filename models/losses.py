@@ -1,7 +1,6 @@
 """Losses for each candidate, on float32 predictions. Callers weight, sum and divide them.
 
-Positives are picked by a weight of zero elsewhere, never by indexing, which would wait for a GPU.
-That also gives every parameter a gradient on a batch with no objects.
+Nothing here indexes by a mask, which would wait for a GPU.
 """
 
 from typing import Any

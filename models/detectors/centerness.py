@@ -43,16 +43,18 @@ class CenternessDetector(OneStageDetector):
     ) -> Losses:
         """Focal, GIoU and centerness losses; the first and last are divided by `count`."""
         assert predictions.centerness is not None
-        central = centerness(assigned.boxes, grid.points).where(assigned.positive, 0)
+        positives = assigned.positives()
+        cells = grid.at(positives.candidates)
+        central = centerness(positives.boxes, cells.points).where(positives.mask, 0)
         focal = focal_loss(predictions.logits, assigned.labels, assigned.positive)
-        giou = giou_loss(self.decode(predictions.regression, grid), assigned.boxes)
+        giou = giou_loss(self.decode(positives.of(predictions.regression), cells), positives.boxes)
         entropy = F.binary_cross_entropy_with_logits(
-            predictions.centerness, central, reduction="none"
+            positives.of(predictions.centerness), central, reduction="none"
         )
         count = mean_over_processes(count).clamp(min=1)
         box_divisor = mean_over_processes(central.sum()).clamp(min=self.least_box_divisor)
         return {
             "loss_cls": (focal * assigned.scored).sum() / count,
             "loss_bbox": self.box_weight * (giou * central).sum() / box_divisor,
-            "loss_centerness": (entropy * assigned.positive).sum() / count,
+            "loss_centerness": (entropy * positives.mask).sum() / count,
         }

@@ -53,16 +53,20 @@ class GFL(OneStageDetector):
 
     def loss(self, predictions: Predictions, grid: Grid, objects: Objects) -> Losses:
         assigned = assign_atss(grid.anchors(self.anchor_shapes), grid, objects)
-        boxes = self.decode(predictions.regression, grid)
-        quality = iou(boxes.detach(), assigned.boxes) * assigned.positive
+        positives = assigned.positives()
+        cells, bins = grid.at(positives.candidates), positives.of(predictions.regression)
+        boxes = self.decode(bins, cells)
+        overlap = iou(boxes.detach(), positives.boxes) * positives.mask
+        quality = overlap.new_zeros(assigned.positive.shape)
+        quality[positives.images, positives.candidates] = overlap
         focal = quality_focal_loss(predictions.logits, assigned.labels, quality)
-        distances = to_distances(assigned.boxes, grid.points) / grid.strides
-        dfl = distribution_focal_loss(predictions.regression, distances).mean(-1)
-        weight = predictions.logits.detach().amax(-1).sigmoid() * assigned.positive
+        distances = to_distances(positives.boxes, cells.points) / cells.strides
+        dfl = distribution_focal_loss(bins, distances).mean(-1)
+        weight = positives.of(predictions.logits.detach()).amax(-1).sigmoid() * positives.mask
         weight = weight / mean_over_processes(weight.sum()).clamp(min=1)
         return {
             "loss_cls": (focal * assigned.scored).sum() / mean_over_processes(assigned.count()),
-            "loss_bbox": 2 * (giou_loss(boxes, assigned.boxes) * weight).sum(),
+            "loss_bbox": 2 * (giou_loss(boxes, positives.boxes) * weight).sum(),
             "loss_dfl": 0.25 * (dfl * weight).sum(),
         }
 

@@ -87,9 +87,10 @@ class RepPoints(OneStageDetector):
 
 
 def _corner_loss(boxes: Tensor, assigned: Assignment, grid: Grid) -> Tensor:
-    unit = 4 * grid.strides
-    error = smooth_l1_loss(boxes / unit, assigned.boxes / unit)
-    return (error * assigned.positive).sum() / assigned.count()
+    positives = assigned.positives()
+    unit = 4 * grid.strides[positives.candidates]
+    error = smooth_l1_loss(positives.of(boxes) / unit, positives.boxes / unit)
+    return (error * positives.mask).sum() / assigned.count()
 
 
 def _scale_gradient(x: Tensor, factor: float) -> Tensor:

@@ -46,9 +46,11 @@ class RetinaNet(OneStageDetector):
         valid = grid.valid().repeat_interleave(len(self.anchor_shapes), 1)
         assigned = assign_max_iou(anchors, valid, objects)
         focal = focal_loss(predictions.logits, assigned.labels, assigned.positive)
-        l1 = (predictions.regression - self.coder.encode(assigned.boxes, anchors)).abs().sum(-1)
+        positives = assigned.positives()
+        deltas = self.coder.encode(positives.boxes, anchors[positives.candidates])
+        l1 = (positives.of(predictions.regression) - deltas).abs().sum(-1)
         count = assigned.count()
         return {
             "loss_cls": (focal * assigned.scored).sum() / count,
-            "loss_bbox": (l1 * assigned.positive).sum() / count,
+            "loss_bbox": (l1 * positives.mask).sum() / count,
         }

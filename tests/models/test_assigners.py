@@ -39,8 +39,8 @@ class Scene:
         owners = assigned.labels.where(assigned.positive, NEGATIVE).where(assigned.scored, IGNORED)
         for image, boxes in enumerate(self.boxes):
             assert torch.equal(owners[image], oracle(image, boxes))
-            positive = assigned.positive[image]
-            assert torch.equal(assigned.boxes[image, positive], boxes[owners[image, positive]])
+        expected = [boxes[own[own >= 0]] for boxes, own in zip(self.boxes, owners, strict=True)]
+        assert torch.equal(assigned.positives().boxes, torch.cat(expected))
         assert assigned.positive.any()
 
 

@@ -127,6 +127,20 @@ def test_assignment_and_losses_never_read_a_value(family):
     assert all(loss.is_meta for loss in losses.values())
 
 
+@pytest.mark.parametrize("family", ["retinanet", "fcos", "atss", "gfl", "reppoints"])
+def test_a_gpus_dense_box_losses_equal_those_on_the_positives(family, monkeypatch):
+    model = small_model(family, unihead=False)
+    images, targets = batch("mixed sizes")
+
+    def losses_and_gradient():
+        losses = model(images, targets)
+        return losses, torch.autograd.grad(sum(losses.values()), list(model.tower.parameters()))
+
+    sparse = losses_and_gradient()
+    monkeypatch.setattr("unihead_models.assigners.is_free_to_read", lambda tensor: False)
+    torch.testing.assert_close(losses_and_gradient(), sparse)
+
+
 @pytest.mark.parametrize(
     ("family", "factor"), [("atss", 2), ("fcos", 2), ("tsst", 2), ("retinanet", 1)]
 )

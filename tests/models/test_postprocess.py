@@ -29,6 +29,18 @@ def test_each_level_keeps_a_thousand_pairs_before_centerness(monkeypatch):
     assert sorted(kept.tolist()) == [*range(1000), *range(1500, 1600)]
 
 
+@pytest.mark.parametrize(("mean", "spread"), [(-9, 60), (-5, 60), (0, 60), (0, 12), (0, 1)])
+def test_the_cpus_shortcuts_change_nothing(mean, spread, monkeypatch):
+    """From no confident pair to thousands, of which NMS leaves most or few."""
+    logits = torch.randn(2, 900, 5) + torch.tensor([mean, mean - 1.0])[:, None, None]
+    corners = spread * torch.rand(2, 900, 2)
+    boxes = torch.cat([corners, corners + 10], -1)
+    arguments = logits, boxes, torch.randn(2, 900), [700, 200], EXTENTS.repeat(2, 1), 0.5
+    found = dense_detections(*arguments)
+    monkeypatch.setattr(postprocess, "is_free_to_read", lambda tensor: False)
+    torch.testing.assert_close(found, dense_detections(*arguments))
+
+
 def test_the_threshold_comes_before_centerness_and_classes_never_suppress_each_other():
     logits = torch.tensor([[[0.06, 0.9, 0.04]]]).logit()
     boxes = torch.tensor([[[-5.0, 10, 120, 50]]])
