@@ -1,16 +1,13 @@
-"""Pictures of boxes and masks, and what the plots share."""
+"""Pictures of boxes and masks."""
 
 import io
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
 import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from unihead_models.errors import UserError
@@ -35,7 +32,7 @@ def draw_objects(
         image.paste(_colour(label), mask=opacity)
 
     canvas = ImageDraw.Draw(image)
-    font = _font(max(9, round(max(image.size) / 50)))
+    font = caption_font(max(9, round(max(image.size) / 50)))
     objects = list(zip(boxes, labels, captions, strict=True))[::-1]
     for box, label, _ in objects:
         canvas.rectangle(box, outline=_colour(label), width=max(1, round(max(image.size) / 350)))
@@ -60,33 +57,8 @@ def save_image(image: Image.Image, path: Path) -> None:
     write_bytes(path, contents.getbuffer())
 
 
-def check_plot_path(path: Path) -> None:
-    """Raise unless a path's suffix names a format for plots."""
-    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".svg", ".pdf"):
-        raise UserError(f"Cannot write {path}: a plot is a .png, .jpg, .svg or .pdf file.")
-
-
-def save_figure(figure: Figure, path: Path) -> None:
-    """Write a plot in the format that its suffix names."""
-    check_plot_path(path)
-    contents = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        figure.savefig(contents, format=path.suffix[1:].lower(), dpi=110)
-    write_bytes(path, contents.getbuffer())
-
-
-def name_font(size: int) -> FontProperties:
-    """Return the font for class names in a plot."""
-    return FontProperties(fname=str(_font(size).path), size=size)
-
-
-def _colour(label: int) -> tuple[int, ...]:
-    return ImageColor.getrgb(f"hsv({(label * _GOLDEN_ANGLE + 50) % 360:.0f},70%,100%)")
-
-
 @cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
+def caption_font(size: int) -> ImageFont.FreeTypeFont:
     """DejaVu Sans, which matplotlib ships, unless UNIHEAD_FONT names a file for other scripts."""
     default = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
     path = os.environ.get("UNIHEAD_FONT") or str(default)
@@ -94,3 +66,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
         return ImageFont.truetype(path, size)
     except OSError as error:
         raise UserError(f"UNIHEAD_FONT is {path}, which is not a font file.") from error
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    return ImageColor.getrgb(f"hsv({(label * _GOLDEN_ANGLE + 50) % 360:.0f},70%,100%)")

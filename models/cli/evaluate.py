@@ -46,10 +46,10 @@ def evaluate(
         raise UserError("Give either a RUN or --detections RESULTS.json.")
 
     from unihead_models.data import find_layout
-    from unihead_models.drawing import check_plot_path
     from unihead_models.evaluation.detect import detect_dataset
     from unihead_models.evaluation.report import Report
     from unihead_models.evaluation.results import check_results_path, read_results, write_results
+    from unihead_models.plotting import check_plot_path
 
     if plot:
         check_plot_path(plot)

@@ -9,10 +9,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from unihead_models.data.dataset import DetectionDataset
-from unihead_models.drawing import name_font, save_figure
 from unihead_models.evaluation.coco import CocoScores, score_coco
 from unihead_models.evaluation.voc import score_voc
 from unihead_models.inference import Detections
+from unihead_models.plotting import name_font, save_figure
 from unihead_models.terminal import printable, show, show_table
 
 MAX_PLOTTED_CLASSES = 80

@@ -13,9 +13,9 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from unihead_models.drawing import save_figure
 from unihead_models.errors import UserError
 from unihead_models.files import PARTIAL_SUFFIX, read_json, write_bytes, write_json
+from unihead_models.plotting import save_figure
 from unihead_models.weights import BEST_WEIGHTS, LAST_WEIGHTS, weights_file
 
 SETTINGS, CHECKPOINT, LOG, PLOT = "settings.json", "resume.ckpt", "log.csv", "progress.png"
