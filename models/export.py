@@ -57,7 +57,11 @@ def export_onnx(model: nn.Module, path: Path, sample: Image.Image | None = None)
 
     say(f"Exporting {card.name}. Tracing it for images of any size can take a few minutes.")
     detect = _Detect(model).eval()
-    contents = _trace(detect, card.header())
+    try:
+        contents = _trace(detect, card.header())
+    except torch.onnx.OnnxExporterError as error:  # Some of timm's backbones fix the image's size.
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(f"PyTorch cannot export {card.name} to ONNX: {reason}") from error
     short, long = card.image_size
     pixels = pil_to_tensor(sample or draw_shapes(Random(0))[0])
     images = [resize_image(pixels, side, long) / 255 for side in (short, short * 3 // 4 + 1)]

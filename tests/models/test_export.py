@@ -82,6 +82,17 @@ def test_a_file_that_disagrees_is_not_written(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["good.onnx"]
 
 
+class Branching(Brightest):
+    def detect(self, image):
+        return super().detect(image if image.mean() > 0.5 else 1 - image)
+
+
+def test_a_model_that_cannot_be_traced_gets_a_message(tmp_path):
+    model = confident_model("gfl_r18").card.attach(Branching(fault=0))
+    with pytest.raises(UserError, match=r"cannot export gfl_r18 to ONNX: .*data-dependent"):
+        export.export_onnx(model, tmp_path / "model.onnx")
+
+
 def test_two_stage_detectors_are_refused(tmp_path):
     with pytest.raises(UserError, match="only one-stage detectors and TSST"):
         export.export_onnx(confident_model("faster_rcnn_r18"), tmp_path / "model.onnx")

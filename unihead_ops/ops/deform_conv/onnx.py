@@ -54,8 +54,6 @@ def _requested_opset() -> int | None:
     The exporter neither tells traced code its opset nor checks a node against it, so this reads
     the argument from the call stack.
     """
-    if torch.compiler.is_dynamo_compiling():  # It cannot trace a look at the stack.
-        return None
     for frame, _ in traceback.walk_stack(None):
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("torch.onnx", "export"):
             return frame.f_locals.get("opset_version")
