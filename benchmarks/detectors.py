@@ -42,8 +42,11 @@ def _small_model(family: str) -> Detector:
     if issubclass(FAMILIES[family], TSST):
         return create_model(f"{family}_r18", dropout=0.0)
     model = create_model(f"{family}_unihead_r18")
-    if not isinstance(model, FasterRCNN):
-        # With the initial bias no score passes the threshold, which leaves nothing to compare.
+    # With the initial biases no score passes the threshold, which leaves nothing to compare.
+    if isinstance(model, FasterRCNN):
+        nn.init.constant_(model.roi_heads.box_predictor.cls_score.bias[1], 3)
+        model.roi_heads.detections_per_img = OBJECTS_PER_IMAGE
+    else:
         nn.init.constant_(model.get_parameter("class_predictor.bias"), -2)
     return model
 

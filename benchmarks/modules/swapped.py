@@ -145,7 +145,7 @@ class _OnOurExtension(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = [*ctx.saved_tensors, grad]
+        arguments: list[Any] = [*ctx.saved_tensors, grad]
         value, locations, weights = deformable_detr.ms_deform_attn_backward(*arguments)
         return value, None, None, locations, weights
 

@@ -15,6 +15,7 @@ from benchmarks.harness import OURS, Benchmark, Contender, Settings
 from benchmarks.pipeline.synthetic import SyntheticSplit
 
 MODEL = "gfl_unihead_r18"
+SMALL_TOWER = ("--option", "num_dat=1", "--option", "num_cit=1")
 IMAGES = 8
 
 
@@ -32,7 +33,7 @@ def commands(settings: Settings, folder: Path) -> Iterator[Benchmark]:
     data, run = folder / "data", folder / "run"
     _, val = (SyntheticSplit(data, IMAGES, (height, width), name) for name in ("train", "val"))
     size, device = ["--image-size", height, width], ["--device", settings.device.type]
-    recipe = ["--epochs", 1, "--batch-size", 2, "--from-scratch", *size, *device]
+    recipe = ["--epochs", 1, "--batch-size", 2, "--from-scratch", *size, *device, *SMALL_TOWER]
     train = ["train", MODEL, "--data", data, "--out", run, *recipe]
 
     def prepare(arguments: Sequence[object]) -> Contender:
@@ -42,7 +43,7 @@ def commands(settings: Settings, folder: Path) -> Iterator[Benchmark]:
 
     lines: list[Sequence[object]] = [
         ["data", data],
-        ["flops", MODEL, *size],
+        ["flops", MODEL, *size, *SMALL_TOWER],
         train,
         ["predict", run, val.images, "--out", folder / "pictures", *device],
         ["eval", run, "--data", data, *device],

@@ -1,8 +1,10 @@
+import os
+
 import pytest
 import torch
 
 from benchmarks import document, report, store
-from benchmarks.__main__ import OPERATORS, main
+from benchmarks.__main__ import OPERATORS, main, use_threads
 from benchmarks.harness import OURS, Benchmark, Contender, Settings, measure
 
 SETTINGS = Settings(torch.device("cpu"), torch.float32, budget=0)
@@ -68,6 +70,42 @@ def test_suites_run_and_their_peers_agree(tmp_path):
     }
     assert max(errors.values()) < 1e-4, errors
     assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture
+def _restore_threads():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("_restore_threads")
+def test_only_all_threads_are_judged(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert [use_threads(count) for count in (1, None, 2)] == [False, False, True]
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    assert [use_threads(count) for count in (None, 1)] == [True, False]
+
+
+@pytest.mark.usefixtures("_restore_threads")
+def test_random_rows_render_alone_and_those_with_no_peer_stand_apart(tmp_path):
+    out = tmp_path / "results.json"
+    options = ["--only-random", "--threads=1", "--random=1", "--budget=0", f"--out={out}"]
+    main(["channel_attention", "--device=cpu", "--image-size", "32", "48", *options])
+    (run,) = store.read(out)["runs"].values()
+    assert [row["standard"] for row in run["rows"]] == [False, False]
+
+    alone = Benchmark("alone", "case", {OURS: scaling(1)}, OURS, ("forward",), is_standard=False)
+    run["rows"] += measure(alone, SETTINGS)
+    for row in run["rows"]:
+        row["contenders"][OURS]["seconds"] = 2.0
+    top, worst, peerless = report.section(run).split("### ")
+    assert ", 1 thread, " in top
+    assert "The worst 2 of 2 " in worst
+    assert "alone" not in worst
+    assert "| alone | case | 2,000 | – |" in peerless
 
 
 def test_the_performance_page_shows_the_committed_results():
