@@ -1,4 +1,4 @@
-// The arguments of channel attention's two passes over the tokens on the CPU. Tokens are
+// The arguments of channel attention's kernels on the CPU. Tokens are
 // (batch, tokens, heads, channels), with contiguous channels.
 #pragma once
 
@@ -19,6 +19,29 @@ struct GramParams {
             .b = arguments["b"],
             .grams = arguments["grams"],
             .levels = arguments["sizes"]};
+  }
+};
+
+// weights[i, :] = softmax(temperature · grams[i, :] / the norms of channels i and j)
+struct SoftmaxParams {
+  Tensor<5> statistics, weights;  // As `grams` above, and without its two more rows.
+  Tensor<1> temperature;
+  double norm_floor;
+  // Of the backward pass, which turns `grads` from the weights' gradient into the Gram matrix's.
+  Tensor<5> grads;
+  // (batch, levels, heads, 2, channels): through its norm, each channel of q and of k is pulled
+  // along itself, by this factor.
+  Tensor<5> pulls;
+  Tensor<3> grad_temperature;  // Each matrix's share.
+
+  static SoftmaxParams read(const Arguments& arguments) {
+    return {.statistics = arguments["statistics"],
+            .weights = arguments["weights"],
+            .temperature = arguments["temperature"],
+            .norm_floor = arguments["norm_floor"],
+            .grads = arguments["grads"],
+            .pulls = arguments["pulls"],
+            .grad_temperature = arguments["grad_temperature"]};
   }
 };
 

@@ -16,13 +16,24 @@ __attribute__((noinline, flatten)) void multiply_tile(const Matmul<T>& p, int64_
   T* c = p.c + row * c_stride + column;
 
   Vec<T> sum[Rows][Vectors];
-  unroll<Rows>([&](auto r) { unroll<Vectors>([&](auto v) { sum[r][v] = Vec<T>{}; }); });
+  unroll<Rows>([&](auto r) {
+    unroll<Vectors>([&](auto v) {
+      sum[r][v] = Vec<T>{};
+      __builtin_prefetch(c + r * c_stride + v * kLanes<T>, /*for writing=*/1);
+    });
+  });
   for (int64_t step = p.depth; step > 0; --step, a += a_depth_stride, b += b_stride) {
     Vec<T> b_row[Vectors];
     unroll<Vectors>([&](auto v) { b_row[v] = load(b + v * kLanes<T>, lanes); });
     unroll<Rows>([&](auto r) {
       const Vec<T> factor = broadcast(a[r * a_row_stride]);
       unroll<Vectors>([&](auto v) { sum[r][v] += factor * b_row[v]; });
+    });
+  }
+  if (p.bias) {
+    unroll<Vectors>([&](auto v) {
+      const Vec<T> bias = load(p.bias + column + v * kLanes<T>, lanes);
+      unroll<Rows>([&](auto r) { sum[r][v] += bias; });
     });
   }
   const bool accumulate = p.accumulate;

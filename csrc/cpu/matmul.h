@@ -26,6 +26,7 @@ struct Matmul {
   T* c;
   int64_t c_stride;
   bool accumulate;
+  const T* bias = nullptr;  // One row, which is added to all of them.
 };
 
 template <class T>

@@ -99,6 +99,11 @@ UNIHEAD_INLINE void store(T* to, Vec<T> vector, int count) {
   for (int lane = 0; lane < count; ++lane) to[lane] = vector[lane];
 }
 
+template <class T>
+UNIHEAD_INLINE void add_to(T* sums, Vec<T> term, int count) {
+  store(sums, load(sums, count) + term, count);
+}
+
 // Covers [0, count) with body(first, lanes). For all but a last, short vector, `lanes` is a
 // constant, so the loads and stores that take it compile to plain ones.
 template <class T, class Body>

@@ -8,6 +8,7 @@
 
 #include "cpu/copy.h"
 #include "cpu/matmul.h"
+#include "cpu/range.h"
 #include "cpu/simd.h"
 #include "deform_conv/params.h"
 
@@ -17,26 +18,6 @@ inline constexpr int kTilePixels = 16 * kTileRows;
 inline constexpr int kMaxBlockChannels = 128;
 // A tile's rows lie this far apart. The odd number of cache lines spreads them over the L1 sets.
 inline constexpr int kTileStride = kMaxBlockChannels + 16;
-
-struct Range {
-  int64_t begin, end;
-
-  int64_t size() const { return end - begin; }
-
-  // The `index`th of the ranges of `step` that cover [0, total).
-  static Range block(int64_t index, int64_t step, int64_t total) {
-    return {index * step, std::min(total, (index + 1) * step)};
-  }
-
-  // Calls body(group, part) for the part of this range in each group of `group_size`.
-  template <class Body>
-  void for_each_group(int64_t group_size, Body body) const {
-    for (int64_t group = begin / group_size; group * group_size < end; ++group) {
-      body(group,
-           Range{std::max(begin, group * group_size), std::min(end, (group + 1) * group_size)});
-    }
-  }
-};
 
 struct ConvSizes {
   explicit ConvSizes(const DeformConvParams& p)

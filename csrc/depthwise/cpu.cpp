@@ -1,29 +1,21 @@
 // One link of a depthwise chain: normalise, convolve, apply GELU, and sum for the next norm.
 //
 // A task takes a run of tokens of one image's level, with all their channels, so it reads and
-// writes memory in order. Its sums go to a row of its own, which makes them repeatable.
+// writes memory in order. Its sums go to a row of its own, which makes them repeatable. It
+// takes neighbours in a row together, so that they share the loads of inputs, weights and sums.
 #include "cpu/gelu.h"
+#include "cpu/range.h"
 #include "cpu/storage.h"
+#include "depthwise/cpu_window.h"
 #include "depthwise/params.h"
 
 namespace unihead::cpu {
 namespace {
 
-template <class T, class Lanes>
-UNIHEAD_INLINE void add_to(T* sums, Vec<T> term, Lanes lanes) {
-  store(sums, load(sums, lanes) + term, lanes);
-}
-
-// The taps around one token that fall inside the map.
-struct Taps {
-  int count = 0;
-  int64_t weight[9];  // Where the tap's channels start in `weight`,
-  int64_t source[9];  // and where its token's start in the level.
-};
-
-template <class S>
+template <class S, int Size>
 class Task {
   using T = Real<S>;
+  static constexpr int kTaps = Size * Size;
 
  public:
   Task(const DepthwiseParams& params, int64_t index)
@@ -34,8 +26,7 @@ class Task {
         level_(index / params.parts / params.input.size[0]),
         height_(params.sizes.height[level_]),
         width_(params.sizes.width[level_]),
-        first_(height_ * width_ * part_ / params.parts),
-        last_(height_ * width_ * (part_ + 1) / params.parts),
+        tokens_(Range::share(part_, params.parts, height_ * width_)),
         scratch_(5 * channels_) {
     for (int64_t c = 0; c < channels_; ++c) {
       gain()[c] = inverse_deviation(c) * scale(c);
@@ -50,23 +41,29 @@ class Task {
     const bool activate = params_.gelu;
     if (sums) {
       // Every task of a level finds the same pivot: the first image's output at the centre.
-      convolve(0, height_ / 2 * width_ + width_ / 2, [&](int64_t c, auto lanes, Vec<T> conv) {
-        store(pivot + c, activate ? gelu(conv).value : conv, lanes);
+      const Window<Size, 1> centre{height_ / 2, width_ / 2, height_, width_};
+      convolve(0, centre, [&](int64_t c, auto lanes, const auto& conv) {
+        store(pivot + c, activate ? gelu(conv[0]).value : conv[0], lanes);
       });
       if (image_ == 0 && part_ == 0) std::copy_n(pivot, channels_, params_.pivots.at<T>(level_));
     }
-    for (int64_t token = first_; token < last_; ++token) {
-      S* row = output + token * channels_;
-      T* squares = sums ? sums + channels_ : nullptr;
-      convolve(image_, token, [=](int64_t c, auto lanes, Vec<T> conv) {
-        const Vec<T> value = rounded<S>(activate ? gelu(conv).value : conv);
-        store(row + c, value, lanes);
+    const int64_t channels = channels_;
+    for_each_window<Size>(tokens_, height_, width_, [&](auto window) {
+      S* first = output + window.first() * channels;
+      convolve(image_, window, [=](int64_t c, auto lanes, const auto& conv) {
+        Vec<T> distances{}, squares{};
+        const Vec<T> origin = sums ? load(pivot + c, lanes) : Vec<T>{};
+        unroll<decltype(window)::kTokens>([&](auto token) {
+          const Vec<T> value = rounded<S>(activate ? gelu(conv[token]).value : conv[token]);
+          store(first + token * channels + c, value, lanes);
+          distances += value - origin;
+          squares += (value - origin) * (value - origin);
+        });
         if (!sums) return;
-        const Vec<T> distance = value - load(pivot + c, lanes);
-        add_to(sums + c, distance, lanes);
-        add_to(squares + c, distance * distance, lanes);
+        add_to(sums + c, distances, lanes);
+        add_to(sums + channels + c, squares, lanes);
       });
-    }
+    });
   }
 
   // From the gradients of the output and of its moments to that of the convolution.
@@ -82,16 +79,20 @@ class Task {
       constant[c] = *grads.at<T>(0, level_, c) / count;
       means[c] = *moments.at<T>(0, level_, c);
     }
-    for (int64_t token = first_; token < last_; ++token) {
-      const S* grad_output = in_level(params_.grad_output) + token * channels_;
-      S* grad_conv = in_level(params_.grad_conv) + token * channels_;
-      convolve(image_, token, [=](int64_t c, auto lanes, Vec<T> conv) {
-        const auto [value, slope] = gelu(conv);
-        const Vec<T> distance = rounded<S>(value) - load(means + c, lanes);
-        const Vec<T> extra = load(constant + c, lanes) + load(linear + c, lanes) * distance;
-        store(grad_conv + c, (load(grad_output + c, lanes) + extra) * slope, lanes);
+    const int64_t channels = channels_;
+    for_each_window<Size>(tokens_, height_, width_, [&](auto window) {
+      const S* grad_output = in_level(params_.grad_output) + window.first() * channels;
+      S* grad_conv = in_level(params_.grad_conv) + window.first() * channels;
+      convolve(image_, window, [=](int64_t c, auto lanes, const auto& conv) {
+        unroll<decltype(window)::kTokens>([&](auto token) {
+          const auto [value, slope] = gelu(conv[token]);
+          const Vec<T> distance = rounded<S>(value) - load(means + c, lanes);
+          const Vec<T> extra = load(constant + c, lanes) + load(linear + c, lanes) * distance;
+          const int64_t at = token * channels + c;
+          store(grad_conv + at, (load(grad_output + at, lanes) + extra) * slope, lanes);
+        });
       });
-    }
+    });
   }
 
   // From the convolution's gradient to the input's, and to this task's share of the gradients of
@@ -99,7 +100,7 @@ class Task {
   void backward() const {
     const int64_t channels = channels_;
     T* of_taps = zeroed_sums();
-    T* of_bias = of_taps + params_.weight.size[0] * channels;
+    T* of_bias = of_taps + kTaps * channels;
     T *of_scale = of_bias + channels, *of_shift = of_scale + channels;
     T *of_mean = of_shift + channels, *of_inverse = of_mean + channels;
     const S* grad_conv = in_level(params_.grad_conv);
@@ -107,25 +108,39 @@ class Task {
     T* means = spare(0);
     for (int64_t c = 0; c < channels; ++c) means[c] = mean(c);
 
-    for (int64_t token = first_; token < last_; ++token) {
-      const Taps taps = taps_around(token, /*direction=*/-1);
-      const S* input = in_level(params_.input) + token * channels;
-      S* grad_input = in_level(params_.grad_input) + token * channels;
-      for_each_vector<T>(channels, [=, &taps](int64_t c, auto lanes) {
-        const Vec<T> x = load(input + c, lanes), factor = load(gains + c, lanes);
-        const Vec<T> normal = x * factor + load(offsets + c, lanes);
-        Vec<T> grad_normal{};
-        for (int tap = 0; tap < taps.count; ++tap) {
-          const Vec<T> grad = load(grad_conv + taps.source[tap] + c, lanes);
-          grad_normal += grad * load(weight + taps.weight[tap] + c, lanes);
-          add_to(of_taps + taps.weight[tap] + c, grad * normal, lanes);
-        }
-        store(grad_input + c, grad_normal * factor, lanes);
-        add_to(of_bias + c, load(grad_conv + token * channels + c, lanes), lanes);
-        add_to(of_scale + c, grad_normal * (x - load(means + c, lanes)), lanes);
-        add_to(of_shift + c, grad_normal, lanes);
+    for_each_window<Size>(tokens_, height_, width_, [&](auto window) __attribute__((flatten)) {
+      constexpr int kTokens = decltype(window)::kTokens;
+      const int64_t first = window.first() * channels;
+      const S* input = in_level(params_.input) + first;
+      S* grad_input = in_level(params_.grad_input) + first;
+      for_each_vector<T>(channels, [=](int64_t c, auto lanes) {
+        const Vec<T> factor = load(gains + c, lanes), term = load(offsets + c, lanes);
+        Vec<T> normal[kTokens], grad_normal[kTokens] = {}, tap_sums[kTaps] = {};
+        unroll<kTokens>(
+            [&](auto t) { normal[t] = load(input + t * channels + c, lanes) * factor + term; });
+        window.for_each_tap(
+            [&](int64_t source) { return load(grad_conv + source * channels + c, lanes); },
+            [&](auto t, auto mirrored, Vec<T> grad) {
+              constexpr int kTap = kTaps - 1 - mirrored;  // By which that neighbour read token t.
+              grad_normal[t] += grad * load(weight + kTap * channels + c, lanes);
+              tap_sums[kTap] += grad * normal[t];
+            });
+        unroll<kTaps>(
+            [&](auto tap) { add_to(of_taps + tap * channels + c, tap_sums[tap], lanes); });
+
+        Vec<T> bias_sum{}, scale_sum{}, shift_sum{};
+        unroll<kTokens>([&](auto t) {
+          const int64_t at = t * channels + c;
+          bias_sum += load(grad_conv + first + at, lanes);
+          scale_sum += grad_normal[t] * (load(input + at, lanes) - load(means + c, lanes));
+          shift_sum += grad_normal[t];
+          store(grad_input + at, grad_normal[t] * factor, lanes);
+        });
+        add_to(of_bias + c, bias_sum, lanes);
+        add_to(of_scale + c, scale_sum, lanes);
+        add_to(of_shift + c, shift_sum, lanes);
       });
-    }
+    });
     for (int64_t c = 0; c < channels; ++c) {
       of_mean[c] = -of_shift[c] * gains[c];
       of_inverse[c] = of_scale[c] * scale(c);
@@ -155,42 +170,32 @@ class Task {
     return sums;
   }
 
-  // With `direction` 1, the tokens that `token` reads. With -1, those that read it.
-  Taps taps_around(int64_t token, int direction) const {
-    const int reach = params_.weight.size[0] == 9;
-    const int64_t row = token / width_, column = token % width_;
-    Taps taps;
-    for (int dy = -reach, tap = 0; dy <= reach; ++dy) {
-      for (int dx = -reach; dx <= reach; ++dx, ++tap) {
-        const int64_t y = row + direction * dy, x = column + direction * dx;
-        if (y < 0 || y >= height_ || x < 0 || x >= width_) continue;
-        taps.weight[taps.count] = tap * channels_;
-        taps.source[taps.count++] = (y * width_ + x) * channels_;
-      }
-    }
-    return taps;
-  }
-
-  // Calls body(first channel, lanes, the convolution there) across one token.
-  template <class Body>
-  UNIHEAD_INLINE void convolve(int64_t image, int64_t token, Body body) const {
-    const Taps taps = taps_around(token, /*direction=*/1);
+  // Calls body(first channel, lanes, the convolution there of each of the window's tokens).
+  template <int Tokens, class Body>
+  __attribute__((flatten)) void convolve(int64_t image, Window<Size, Tokens> window,
+                                         Body body) const {
+    const int64_t channels = channels_;
     const S* input = params_.input.at<S>(image, params_.sizes.start[level_]);
     const T *weight = params_.weight.at<T>(), *bias = params_.bias.at<T>();
     const T *gains = gain(), *offsets = offset();
-    for_each_vector<T>(channels_, [=, &taps](int64_t c, auto lanes) {
+    for_each_vector<T>(channels, [=](int64_t c, auto lanes) {
       const Vec<T> factor = load(gains + c, lanes), term = load(offsets + c, lanes);
-      Vec<T> conv = load(bias + c, lanes);
-      for (int tap = 0; tap < taps.count; ++tap) {
-        const Vec<T> normal = load(input + taps.source[tap] + c, lanes) * factor + term;
-        conv += normal * load(weight + taps.weight[tap] + c, lanes);
-      }
+      Vec<T> conv[Tokens];
+      unroll<Tokens>([&](auto token) { conv[token] = load(bias + c, lanes); });
+      window.for_each_tap(
+          [&](int64_t source) {
+            return load(input + source * channels + c, lanes) * factor + term;
+          },
+          [&](auto token, auto tap, Vec<T> normal) {
+            conv[token] += normal * load(weight + tap * channels + c, lanes);
+          });
       body(c, lanes, conv);
     });
   }
 
   const DepthwiseParams& params_;
-  const int64_t channels_, part_, image_, level_, height_, width_, first_, last_;
+  const int64_t channels_, part_, image_, level_, height_, width_;
+  const Range tokens_;
   const Scratch<T> scratch_;
 };
 
@@ -198,7 +203,10 @@ template <class Step>
 void for_each_task(const DepthwiseParams& params, const Context& context, Step step) {
   with_storage_type(params.input.dtype, [&]<class S>(S) {
     parallel_for(context, params.sizes.count * params.input.size[0] * params.parts,
-                 [&](int64_t index) { step(Task<S>(params, index)); });
+                 [&](int64_t index) {
+                   params.weight.size[0] == 1 ? step(Task<S, 1>(params, index))
+                                              : step(Task<S, 3>(params, index));
+                 });
   });
 }
 

@@ -1,8 +1,7 @@
 // A residual sum and its LayerNorm, without scale or shift.
 //
-// A task takes kRows rows of contiguous (rows, channels) tensors. A row comes from memory once,
-// and stays in the first-level cache for its other passes.
-#include "cpu/storage.h"
+// A task takes kRows rows of contiguous (rows, channels) tensors.
+#include "layer_norm/cpu_row.h"
 
 namespace unihead::cpu {
 namespace {
@@ -44,59 +43,17 @@ struct BackwardParams {
 
 // `values` is room for one row.
 template <class S, class T>
-void run_row(const ForwardParams& params, int64_t row, T* values) {
-  const int64_t channels = params.normal.size[1];
-  const S *input = params.input.at<S>(row), *branch = params.branch.at<S>(row);
-  S *total = params.total.at<S>(row), *normal = params.normal.at<S>(row);
-
-  Vec<T> sum{};
-  for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
-    Vec<T> x = load(input + c, lanes);
-    if (branch) store(total + c, x += load(branch + c, lanes), lanes);
-    store(values + c, x, lanes);
-    sum += x;
-  });
-
-  const T mean = reduce_sum(sum) / channels;
-  Vec<T> squares{};
-  for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
-    store(values + c, load(values + c, lanes) - mean, lanes);
-    const Vec<T> deviation = load(values + c, lanes);  // Reloading zeroes the spare lanes.
-    squares += deviation * deviation;
-  });
-
-  const T inverse = 1 / std::sqrt(reduce_sum(squares) / channels + T(params.eps));
-  const T centre = params.centre;
-  *params.inverse_deviation.at<T>(row) = inverse;
-  for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
-    store(normal + c, load(values + c, lanes) * inverse + centre, lanes);
-  });
+void run_row(const ForwardParams& p, int64_t row, T* values) {
+  *p.inverse_deviation.at<T>(row) = RowNorm<S>{p.normal.size[1], T(p.centre)}.forward(
+      p.input.at<S>(row), p.branch.at<S>(row), p.total.at<S>(row), p.normal.at<S>(row), values,
+      p.eps);
 }
 
 template <class S, class T>
-void run_row(const BackwardParams& params, int64_t row, T*) {
-  const int64_t channels = params.normal.size[1];
-  const S* normal = params.normal.at<S>(row);
-  const S* grad_normal = params.grad_normal.at<S>(row);
-  const S* grad_total = params.grad_total.at<S>(row);
-  S* grad_input = params.grad_input.at<S>(row);
-  const T centre = params.centre;
-
-  Vec<T> sum{}, products{};
-  for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
-    const Vec<T> grad = load(grad_normal + c, lanes);
-    sum += grad;
-    products += grad * (load(normal + c, lanes) - centre);
-  });
-
-  const T mean = reduce_sum(sum) / channels, along = reduce_sum(products) / channels;
-  const T inverse = *params.inverse_deviation.at<T>(row);
-  for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
-    const Vec<T> direction = load(normal + c, lanes) - centre;
-    Vec<T> grad = (load(grad_normal + c, lanes) - mean - along * direction) * inverse;
-    if (grad_total) grad += load(grad_total + c, lanes);
-    store(grad_input + c, grad, lanes);
-  });
+void run_row(const BackwardParams& p, int64_t row, T*) {
+  RowNorm<S>{p.normal.size[1], T(p.centre)}.backward(
+      p.normal.at<S>(row), *p.inverse_deviation.at<T>(row), p.grad_normal.at<S>(row),
+      p.grad_total.at<S>(row), p.grad_input.at<S>(row));
 }
 
 template <class Params>

@@ -2,7 +2,7 @@
 // matrix. Both read and write strided rows in place.
 //
 // project: a task takes 96 rows through the whole weight, which is packed once into panels.
-// outer: a task owns a block of the result, and adds all rows to it, 96 at a time.
+// outer: a task owns a block of the result and a part of the rows, which it adds 96 at a time.
 #include "cpu/packing.h"
 
 namespace unihead::cpu {
@@ -21,80 +21,118 @@ struct ProjectParams {
   }
 };
 
-// total = leftᵀ · right, added to it if `accumulate`. All have contiguous rows.
+// total = leftᵀ · right. All have contiguous rows. A null `right` is `left` again.
 struct OuterParams {
   Tensor<2> left, right, total;  // (N, M), (N, K) and (M, K)
-  bool accumulate;
 
   static OuterParams read(const Arguments& arguments) {
-    return {arguments["left"], arguments["right"], arguments["total"], arguments["accumulate"]};
+    return {arguments["left"], arguments["right"], arguments["total"]};
   }
 };
 
 void project(const ProjectParams& p, const Context& context) {
-  constexpr int64_t kDepth = 256;  // A longer run of additions would round more.
-  const int64_t count = p.rows.size[0], depth = p.rows.size[1], outputs = p.output.size[1];
+  const int64_t depth = p.rows.size[1], outputs = p.output.size[1];
   const Panels<float> weight(depth, outputs);
-  parallel_for(context, ceil_div(outputs, kWidth), [&](int64_t panel) {
-    const int64_t column = panel * kWidth;
-    weight.pack_panel({p.weight.at<float>(), p.weight.stride[1], p.weight.stride[0]}, depth,
-                      column);
-  });
-
-  const int64_t step =
-      std::min(kBlockTokens, round_up(ceil_div(count, context.threads), kTileRows));
-  parallel_workers(context, ceil_div(count, step), [&] {
-    return [&, x = Rows<float>(depth), sums = Scratch<float>(kBlockTokens * kWidth)](int64_t task) {
-      const int64_t first = task * step, rows = std::min(step, count - first);
-      x.pack(p.rows.at<float>(first), p.rows.stride[0], rows);
-      weight.for_each([&](int64_t column, int64_t width, const float* panel) {
-        for (int64_t at = 0; at < depth; at += kDepth) {
-          matmul<float>({rows, width, std::min(kDepth, depth - at), &x.numbers[at], x.stride, 1,
-                         panel + at * kWidth, kWidth, sums.data(), kWidth, at > 0});
-        }
-        const float* bias = p.bias ? p.bias.at<float>() + column : nullptr;
-        for (int64_t row = 0; row < rows; ++row) {
-          float* to = p.output.at<float>(first + row) + column;
-          for_each_vector<float>(width, [&](int64_t at, auto lanes) {
-            const Vec<float> sum = load(&sums[row * kWidth + at], lanes);
-            store(to + at, bias ? sum + load(bias + at, lanes) : sum, lanes);
-          });
-        }
-      });
+  weight.pack({p.weight.at<float>(), p.weight.stride[1], p.weight.stride[0]}, context);
+  parallel_token_blocks(context, p.rows.size[0], [&] {
+    return [&, x = Rows<float>(depth)](Range tokens) {
+      x.pack(p.rows.at<float>(tokens.begin), p.rows.stride[0], tokens.size());
+      weight.multiply(x, tokens.size(), {0, depth}, {0, outputs},
+                      {p.output.at<float>(tokens.begin), p.output.stride[0], 1},
+                      /*accumulate=*/false, p.bias.at<float>());
     };
   });
 }
 
-void outer(const OuterParams& p, const Context& context) {
-  const int64_t count = p.left.size[0], height = p.left.size[1], width = p.right.size[1];
-  // As large as a second-level cache holds, but enough of them for the threads.
-  int64_t tall = std::min<int64_t>(512, std::bit_ceil(uint64_t(height)));
-  int64_t wide = std::min<int64_t>(256, std::bit_ceil(uint64_t(width)));
-  while (ceil_div(height, tall) * ceil_div(width, wide) < context.threads && tall * wide > 2048) {
-    (wide > tall ? wide : tall) /= 2;
-  }
-  const int64_t across = ceil_div(width, wide);
-  parallel_for(context, ceil_div(height, tall) * across, [&](int64_t task) {
-    const int64_t top = task / across * tall, rows = std::min(tall, height - top);
-    const int64_t side = task % across * wide, columns = std::min(wide, width - side);
-    const Rows<float> left(rows);
-    const Panels<float> right(kBlockTokens, columns), sums(rows, columns);
-    if (p.accumulate) sums.pack({p.total.at<float>(top, side), p.total.stride[0], 1}, rows);
-    for (int64_t first = 0; first < count; first += kBlockTokens) {
-      const int64_t tokens = std::min(kBlockTokens, count - first);
-      left.pack(p.left.at<float>(first, top), p.left.stride[0], tokens);
-      right.pack({p.right.at<float>(first, side), p.right.stride[0], 1}, tokens);
-      right.for_each([&](int64_t column, int64_t panel_width, const float* panel) {
-        matmul<float>({rows, panel_width, tokens, left.numbers.data(), 1, left.stride, panel,
-                       kWidth, sums.panel(column), kWidth, p.accumulate || first > 0});
-      });
-    }
-    sums.for_each([&](int64_t column, int64_t panel_width, const float* panel) {
-      copy_matrix<float>(rows, panel_width, {panel, kWidth, 1},
-                         {p.total.at<float>(top, side + column), p.total.stride[0], 1});
+// Of a symmetric result, only the panels on and above the diagonal are computed.
+class Outer {
+ public:
+  Outer(const OuterParams& p, const Context& context)
+      : p_(p),
+        is_symmetric_(!p.right),
+        count_(p.left.size[0]),
+        height_(p.total.size[0]),
+        width_(p.total.size[1]),
+        tall_(even_step(height_, 512)),  // A block's sums fill half of a second-level cache.
+        wide_(is_symmetric_ ? tall_ : even_step(width_, 256)),
+        across_(ceil_div(width_, wide_)),
+        blocks_(ceil_div(height_, tall_) * across_),
+        parts_(count_parts(context.threads)),
+        other_parts_((parts_ - 1) * height_ * width_) {}
+
+  void compute(const Context& context) const {
+    parallel_for(context, parts_ * blocks_, [&](int64_t task) {
+      const int64_t block = task % blocks_;
+      add_block(task / blocks_, Range::block(block / across_, tall_, height_),
+                Range::block(block % across_, wide_, width_));
     });
-  });
-}
+    if (parts_ == 1 && !is_symmetric_) return;
+    parallel_for(context, ceil_div(height_, kWidth),
+                 [&](int64_t task) { finish(Range::block(task, kWidth, height_)); });
+  }
+
+ private:
+  static int64_t even_step(int64_t total, int64_t most) {
+    return round_up(ceil_div(total, ceil_div(total, most)), kWidth);
+  }
+
+  // Enough to keep the threads equally busy, but each long enough to repay its own sums.
+  int64_t count_parts(int threads) const {
+    const int64_t wanted = threads % blocks_ == 0   ? threads / blocks_
+                           : blocks_ % threads == 0 ? 1
+                                                    : ceil_div(4 * threads, blocks_);
+    return std::min(wanted, ceil_div(count_, kBlockTokens));
+  }
+
+  Strided<float> sums_of(int64_t part) const {
+    if (part == 0) return {p_.total.at<float>(), p_.total.stride[0], 1};
+    return {&other_parts_[(part - 1) * height_ * width_], width_, 1};
+  }
+
+  void add_block(int64_t part, Range rows, Range columns) const {
+    if (is_symmetric_ && columns.begin < rows.begin) return;
+    const bool on_diagonal = is_symmetric_ && columns.begin == rows.begin;
+    const Tensor<2>& other = is_symmetric_ ? p_.left : p_.right;
+    const Rows<float> left(rows.size()), right(columns.size());
+    const Strided<float> sums = sums_of(part).from(rows.begin, columns.begin);
+    const Range share = Range::share(part, parts_, count_);
+    share.for_each_block(kBlockTokens, [&](Range tokens) {
+      const int64_t count = tokens.size();
+      left.pack(p_.left.at<float>(tokens.begin, rows.begin), p_.left.stride[0], count);
+      if (!on_diagonal) {
+        right.pack(other.at<float>(tokens.begin, columns.begin), other.stride[0], count);
+      }
+      Range{0, columns.size()}.for_each_block(kWidth, [&](Range panel) {
+        outer_products(left, on_diagonal ? panel.end : rows.size(), on_diagonal ? left : right,
+                       panel, count, sums.from(0, panel.begin), tokens.begin > share.begin);
+      });
+    });
+  }
+
+  // Adds the other parts to the first, and mirrors these rows into the columns below them.
+  void finish(Range rows) const {
+    const int64_t first = is_symmetric_ ? rows.begin : 0;
+    const Strided<float> total = sums_of(0);
+    for (int64_t part = 1; part < parts_; ++part) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        const float* from = sums_of(part).row(row);
+        float* to = total.row(row);
+        for (int64_t column = first; column < width_; ++column) to[column] += from[column];
+      }
+    }
+    if (is_symmetric_ && rows.end < width_) {
+      copy_matrix<float>(rows.size(), width_ - rows.end, total.from(rows.begin, rows.end),
+                         total.from(rows.end, rows.begin).transposed());
+    }
+  }
+
+  const OuterParams& p_;
+  const bool is_symmetric_;
+  const int64_t count_, height_, width_, tall_, wide_, across_, blocks_, parts_;
+  const Scratch<float> other_parts_;
+};
+
+void outer(const OuterParams& p, const Context& context) { Outer(p, context).compute(context); }
 
 const Kernel kProject("linear_project", project);
 const Kernel kOuter("linear_outer", outer);

@@ -8,7 +8,8 @@ from unihead_ops import use_backend
 from unihead_ops._runtime.backend import CUDA
 from unihead_ops.ops._levels import level_tokens
 from unihead_ops.ops.depthwise import launch as depthwise
-from unihead_ops.ops.feed_forward import launch as feed_forward
+from unihead_ops.ops.feed_forward import steps as feed_forward
+from unihead_ops.ops.feed_forward.problem import Layers
 from unihead_ops.ops.layer_norm import launch as layer_norm
 
 pytest.importorskip("triton")
@@ -27,9 +28,9 @@ def cit_pair(dtype, sizes=PYRAMID, batch=2):
         layer_norm.backward(rows, rows, normal, inverse_deviation, 0.25)
 
         streams, expand = tokens.view(-1, 2, 256), tokens.new_empty(2, 512, 256)
-        layer = streams, expand, torch.empty(2, 512), expand.mT
-        _, kept = feed_forward.forward(*layer, tokens.new_empty(2, 256), True)
-        feed_forward.backward(streams, kept, *layer, [True] * 4)
+        layers = Layers(expand, torch.empty(2, 512), expand.mT, tokens.new_empty(2, 256))
+        _, kept = feed_forward.forward(streams, streams, layers, 1e-5, True)
+        feed_forward.backward(streams, kept, layers, [True] * 5)
 
         vector, moments = torch.empty(512), torch.empty(2, len(sizes) // 2, 512)
         link = tokens, torch.empty(512, 1, 3, 3), vector, moments, vector, vector

@@ -19,6 +19,7 @@ from tests.nn.towers import (
     step,
     tower,
 )
+from tests.ops.compare import using_threads
 from tests.ops.recorder import record_operators
 from unihead_ops import use_backend
 from unihead_ops.nn import CrossTaskTransformer, DualAxialTransformer
@@ -192,12 +193,8 @@ def test_altered_layers_are_honoured(alter):
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
 def test_results_repeat_bit_for_bit(backend):
     model, levels = tower(num_stems=0), pyramid(FOLDING)  # cuDNN does not promise to repeat.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
+    with using_threads(2):
         first, second = (step(model, levels, backend.device) for _ in range(2))
-    finally:
-        torch.set_num_threads(threads)
     assert_close(first, second, 0)
 
 

@@ -48,6 +48,16 @@ def poisoned_buffers():
         yield
 
 
+@contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def run(function, arguments, grad_output=None):
     """The output, and the gradient of each argument that wants one, by name."""
     leaves = {n: v for n, v in arguments.items() if is_float(v) and v.requires_grad}
@@ -58,17 +68,33 @@ def run(function, arguments, grad_output=None):
     return {"output": output.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
-def assert_accurate(function, reference, arguments, oracle=None):
-    """Against float64, each error is at most twice the eager form's, or a few roundings."""
+def assert_accurate(function, reference, arguments, oracle=None, redraw=None):
+    """Against float64, each error is at most twice the eager form's, or a few roundings.
+
+    A result of only a few numbers misses that by chance, as often as the eager form misses it
+    against ours. Given `redraw`, which makes new arguments, such a miss is judged over 32 draws.
+    """
+    for name, (squares, count) in _squared_errors(function, reference, arguments, oracle).items():
+        if redraw and count < 4 and not squares[0] <= squares[1:].max():
+            more = [_squared_errors(function, reference, redraw(), oracle) for _ in range(31)]
+            squares += sum(draw[name][0] for draw in more)
+        error, *bounds = squares.sqrt().tolist()
+        assert error <= max(bounds), f"{name}: error {error:.3g}, allowed {max(bounds):.3g}"
+
+
+def _squared_errors(function, reference, arguments, oracle):
+    """For each result: the squares of its error and of its two bounds, and how many numbers."""
     exact = run(oracle or reference, convert(arguments, "cpu", torch.float64))
     eager, actual = run(reference, arguments), run(function, arguments)
     rounding = torch.finfo(actual["output"].dtype).eps
+    results = {}
     for name, expected in exact.items():
         assert actual[name].dtype == eager[name].dtype, name
         assert actual[name].shape == expected.shape, name
         error, eager_error = ((r[name].cpu() - expected).norm() for r in (actual, eager))
-        allowed = max(2 * eager_error, 4 * rounding * expected.norm())
-        assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
+        norms = torch.stack([error, 2 * eager_error, 4 * rounding * expected.norm()])
+        results[name] = norms.square(), expected.numel()
+    return results
 
 
 def assert_same(actual, expected, tolerance=1e-5):

@@ -42,7 +42,11 @@ def test_random_shapes_match_attention_over_channels(backend):
     @settings(max_examples=settings().max_examples // (2 if is_slow else 1))
     def check(shape, dtype):
         torch.manual_seed(0)
-        assert_matches_oracle(make(**shape), backend, dtype)
+
+        def draw():
+            return convert(make(**shape), backend.device, dtype, CASE.precise)
+
+        assert_accurate(channel_attention, CASE.reference, draw(), oracle, redraw=draw)
 
     check()
 

@@ -2,33 +2,22 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.ops.compare import assert_same, run
+from tests.ops.compare import assert_same, run, using_threads
 from tests.ops.test_survival_inputs import every_case
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @every_case
 @pytest.mark.parametrize("count", [2, 7])
 def test_any_thread_count_gives_the_same_values(case, count):
     arguments = case.arguments(batch=1, height=17, width=23)
-    with threads(1):
+    with using_threads(1):
         expected = run(case.function, arguments)
-    with threads(count):
+    with using_threads(count):
         assert_same(run(case.function, arguments), expected)
 
 
@@ -36,7 +25,7 @@ def test_any_thread_count_gives_the_same_values(case, count):
 def test_one_thread_means_one_thread(case):
     """The process spends no processor time beyond that of the calling thread."""
     arguments = case.arguments(height=64, width=64)
-    with threads(1):
+    with using_threads(1):
         process, thread = time.process_time(), time.thread_time()
         while time.thread_time() - thread < 0.2:
             run(case.function, arguments)
@@ -57,7 +46,7 @@ def test_python_threads(case):
 def test_forked_loader_workers(case):
     """A child of a process that has used OpenMP hangs if it starts a team of its own."""
     arguments = case.arguments(height=17, width=23)
-    with threads(2):
+    with using_threads(2):
         expected = case.function(**arguments)
         loader = DataLoader(
             [0],

@@ -9,7 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.ops.compare import FEATURE_TYPES, assert_accurate, assert_same, convert, is_float, run
+from tests.ops.compare import (
+    FEATURE_TYPES,
+    assert_accurate,
+    assert_same,
+    convert,
+    is_float,
+    run,
+    using_threads,
+)
 from tests.ops.recorder import record_operators
 from unihead_ops import use_backend
 from unihead_ops._runtime.backend import INSTRUCTION_SETS
@@ -56,8 +64,9 @@ def norm_case(channels, branch=True):
 
 def feed_forward_case(channels, streams=2, rows=35):
     hidden = 2 * channels + 1
-    return feed_forward, {
-        "input": torch.randn(2, rows, streams, channels),
+    return partial(feed_forward, eps=1e-5), {
+        "input": torch.randn(2, rows, streams, channels) + 3,
+        "branch": torch.randn(2, rows, streams, channels),
         "expand": 2 * torch.randn(streams, hidden, channels) / channels**0.5,
         "expand_bias": torch.randn(streams, hidden),
         "reduce": torch.randn(streams, channels, hidden),
@@ -84,6 +93,11 @@ def depthwise_case(channels, size=3, *, normed=True, gelu=True, train=True, batc
     return link, arguments
 
 
+def copies_case(channels):
+    function, arguments = depthwise_case(2 * channels)
+    return function, arguments | {"input": tokens(channels)}
+
+
 def gram_case(channels, sizes=SIZES):
     def gram(tokens):
         return level_gram(tokens, sizes).to(tokens.dtype)
@@ -106,10 +120,12 @@ CASES = {
     "norm": norm_case,
     "norm-alone": partial(norm_case, branch=False),
     "feed-forward": feed_forward_case,
+    "feed-forward-few": partial(feed_forward_case, rows=5),
     "depthwise-train": depthwise_case,
     "depthwise-eval": partial(depthwise_case, train=False),
     "depthwise-1x1": partial(depthwise_case, size=1),
     "depthwise-plain": partial(depthwise_case, normed=False, gelu=False),
+    "depthwise-copies": copies_case,
     "gram": gram_case,
     "level-linear": level_linear_case,
 }
@@ -208,11 +224,18 @@ def test_float16_tokens_take_a_tiny_matrix(device_backend):
     ids=["linear", "feed-forward", "gram", "level-linear"],
 )
 @pytest.mark.parametrize("backend", INSTRUCTION_SETS, indirect=True)
-@pytest.mark.parametrize("channels", [20, 263])
-def test_cpu_chunks(backend, monkeypatch, case, channels):
-    """Two chunks go to our own products, with ragged tiles, and a short third goes to PyTorch's."""
+@pytest.mark.parametrize(("channels", "threads"), [(20, 1), (263, 3), (600, 2)])
+def test_cpu_blocks(backend, monkeypatch, case, channels, threads):
+    """Several blocks of tokens and of channels, with ragged tiles, and parts for each thread."""
     monkeypatch.setattr(products, "CHUNK_ROWS", 150)
-    check(case(channels=channels), backend)
+    with using_threads(threads):
+        check(case(channels=channels), backend)
+
+
+def test_copies_are_the_repeated_input():
+    function, arguments = copies_case(channels=5)
+    repeated = arguments | {"input": torch.cat([arguments["input"]] * 2, dim=2)}
+    assert torch.equal(function(**arguments)[0], function(**repeated)[0])
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unihead_ops._runtime import runs_fused
@@ -38,10 +39,7 @@ class _Sum(NamedTuple):
     """Tokens as a residual sum that is still to be done, which the next norm does as it reads."""
 
     residual: Tensor
-    branch: Tensor | None = None
-
-    def total(self) -> Tensor:
-        return self.residual if self.branch is None else self.residual + self.branch
+    branch: Tensor
 
 
 def applies(module: nn.Module, levels: Sequence[Tensor]) -> bool:
@@ -67,7 +65,7 @@ def applies(module: nn.Module, levels: Sequence[Tensor]) -> bool:
 
 def run_dat(block: DualAxialTransformer, x: Tensor) -> Tensor:
     sizes = level_sizes([x])
-    tokens = _dat(block, _Sum(_one_stream(to_tokens([x]))), sizes).total()
+    tokens = _dat(block, _one_stream(to_tokens([x])), sizes)
     return to_levels(tokens.squeeze(2).to(x.dtype), sizes)[0]
 
 
@@ -78,23 +76,20 @@ def run_cit(block: CrossTaskTransformer, own: Tensor, other: Tensor) -> Tensor:
     if block.cross_task:
         _, other_normal = add_layer_norm(to_tokens([other]).to(x.dtype), None, eps=eps)
     branch = _attention(block.attention, normal, other_normal, sizes)
-    tokens = _after_attention([block], _Sum(x[:, :, None], branch[:, :, None]), sizes).total()
+    tokens = _after_attention([block], _Sum(x[:, :, None], branch[:, :, None]), sizes)
     return to_levels(tokens.squeeze(2).to(own.dtype), sizes)[0]
 
 
 def run_tower(tower: UniHead, levels: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     sizes = level_sizes(levels)
     tokens = _stems(tower, levels)
-    x = _Sum(_one_stream(tokens))
+    x = _one_stream(tokens)
     for block in _members(tower.dat):
         x = _dat(block, x, sizes)
-
-    both = torch.cat([x.total()] * 2, dim=2)
-    positions = _side_by_side([tower.class_position, tower.box_position])
-    x = _Sum(both, depthwise(both.flatten(2), *positions, sizes)[0].view(both.shape))
+    x = _add_positions(tower, x, sizes)
     for pair in zip(_members(tower.class_cit), _members(tower.box_cit), strict=True):
         x = _cit_pair(pair, x, sizes)
-    classes, boxes = x.total().to(tokens.dtype).unbind(2)
+    classes, boxes = x.to(tokens.dtype).unbind(2)
     return to_levels(classes, sizes), to_levels(boxes, sizes)
 
 
@@ -114,32 +109,39 @@ def _stems(tower: UniHead, levels: Sequence[Tensor]) -> Tensor:
     return tokens
 
 
-def _dat(block: DualAxialTransformer, x: _Sum, sizes: list[int]) -> _Sum:
+def _dat(block: DualAxialTransformer, x: Tensor, sizes: list[int]) -> Tensor:
     if block.stripe == 1:
         return _dat_on_whole_stripes(block, x, sizes)
-    levels = to_levels(x.total().squeeze(2), sizes)
+    levels = to_levels(x.squeeze(2), sizes)
     padded = [block.pad(level) for level in levels]
     sizes = level_sizes(padded)
-    tokens = _dat_on_whole_stripes(block, _Sum(to_tokens(padded)[:, :, None]), sizes).total()
+    tokens = _dat_on_whole_stripes(block, to_tokens(padded)[:, :, None], sizes)
     results = zip(to_levels(tokens.squeeze(2), sizes), levels, strict=True)
-    return _Sum(to_tokens([block.crop(new, *old.shape[2:]) for new, old in results])[:, :, None])
+    return to_tokens([block.crop(new, *old.shape[2:]) for new, old in results])[:, :, None]
 
 
-def _dat_on_whole_stripes(block: DualAxialTransformer, x: _Sum, sizes: list[int]) -> _Sum:
-    residual, normal = add_layer_norm(*x, eps=block.norm.eps)
+def _dat_on_whole_stripes(block: DualAxialTransformer, x: Tensor, sizes: list[int]) -> Tensor:
+    residual, normal = add_layer_norm(x, None, eps=block.norm.eps)
     attended = block.attend(_normed_linear(normal.squeeze(2), block.norm, block.qkv), sizes)
     branch = linear(attended, block.project.weight, block.project.bias)
     return _feed_forward([block.feed_forward], _Sum(residual, branch[:, :, None]))
 
 
-def _cit_pair(pair: Sequence[CrossTaskTransformer], x: _Sum, sizes: list[int]) -> _Sum:
+def _add_positions(tower: UniHead, x: Tensor, sizes: list[int]) -> Tensor:
+    """Makes two streams of one. `x + conv(x)` is a convolution whose centre tap is one larger."""
+    weight, bias = _side_by_side([tower.class_position, tower.box_position])
+    centre = F.pad(weight.new_ones(1, 1, dtype=wide_type(weight)), [1, 1, 1, 1])
+    return depthwise(x.squeeze(2), weight + centre, bias, sizes)[0].unflatten(2, (2, -1))
+
+
+def _cit_pair(pair: Sequence[CrossTaskTransformer], x: Tensor, sizes: list[int]) -> Tensor:
     first, attentions = pair[0], [block.attention for block in pair]
     eps = first.attention.own_norm.eps
     if first.cross_task and _folding.attention_should_fold(sizes, first.channels):
-        residual, normal = add_layer_norm(*x, eps=eps, centre=_folding.CENTRE)
+        residual, normal = add_layer_norm(x, None, eps=eps, centre=_folding.CENTRE)
         branch = _folding.folded_attention(attentions, normal, sizes)
     else:
-        residual, normal = add_layer_norm(*x, eps=eps)
+        residual, normal = add_layer_norm(x, None, eps=eps)
         owns = normal.unbind(2)
         streams = zip(attentions, owns, owns[::-1] if first.cross_task else owns, strict=True)
         branch = torch.stack([_attention(*stream, sizes) for stream in streams], dim=2)
@@ -156,15 +158,15 @@ def _attention(layer: CrossTaskAttention, own: Tensor, other: Tensor, sizes: lis
     return linear(attended, layer.project.weight, layer.project.bias)
 
 
-def _after_attention(blocks: Sequence[CrossTaskTransformer], x: _Sum, sizes: list[int]) -> _Sum:
+def _after_attention(blocks: Sequence[CrossTaskTransformer], x: _Sum, sizes: list[int]) -> Tensor:
     if localities := [block.locality for block in blocks if block.locality is not None]:
         x = _locality(localities, x, sizes)
-    x = _feed_forward([block.feed_forward for block in blocks], x)
+    tokens = _feed_forward([block.feed_forward for block in blocks], x)
     if norms := [block.final_norm for block in blocks if block.final_norm is not None]:
-        _, normal = add_layer_norm(*x, eps=norms[0].eps)
+        _, normal = add_layer_norm(tokens, None, eps=norms[0].eps)
         scale, shift = (cast(stacked(norms, name), normal.dtype) for name in ("weight", "bias"))
-        x = _Sum(torch.addcmul(shift, normal, scale).to(normal.dtype))
-    return x
+        tokens = torch.addcmul(shift, normal, scale).to(normal.dtype)
+    return tokens
 
 
 def _locality(blocks: Sequence[LocalityBlock], x: _Sum, sizes: list[int]) -> _Sum:
@@ -210,11 +212,10 @@ def _run_with_batch_norm(
     return tokens, moments
 
 
-def _feed_forward(layers: Sequence[FeedForward], x: _Sum) -> _Sum:
-    residual, normal = add_layer_norm(*x, eps=layers[0].norm.eps)
+def _feed_forward(layers: Sequence[FeedForward], x: _Sum) -> Tensor:
     expand = fold_norms([layer.norm for layer in layers], [layer.expand for layer in layers])
     reduce = [stacked([layer.reduce for layer in layers], name) for name in ("weight", "bias")]
-    return _Sum(residual, feed_forward(normal, *expand, *reduce))
+    return feed_forward(*x, *expand, *reduce, eps=layers[0].norm.eps)
 
 
 def _normed_linear(normal: Tensor, norm: nn.LayerNorm, layer: nn.Linear) -> Tensor:

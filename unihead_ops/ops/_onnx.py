@@ -65,11 +65,6 @@ def _channel_attention(*arguments: Any) -> Tensor:
     return channel_attention.channel_attention_levels(*arguments[:-1], normalize=arguments[-1])
 
 
-def _feed_forward(input: Tensor, *rest: Any) -> Tensor:
-    *parameters, _keep = rest
-    return feed_forward(input, *(parameter.to(input.dtype) for parameter in parameters))
-
-
 def _layer_norm(input: Tensor, branch: Tensor | None, eps: float, centre: float) -> Any:
     return add_layer_norm(input, branch, eps=eps, centre=centre)
 
@@ -81,7 +76,7 @@ FORMS: dict[str, Callable[..., Any]] = {
     "dual_axial_attention": _dual_axial_attention,
     "channel_attention": _channel_attention,
     "depthwise": depthwise,
-    "feed_forward": _feed_forward,
+    "feed_forward": lambda *arguments: feed_forward(*arguments[:-1]),
     "layer_norm": _layer_norm,
     "level_linear": level_linear,
     "level_outer": lambda tokens, _same, sizes: level_gram(tokens, sizes),

@@ -1,5 +1,7 @@
 """Conversions of type and layout that the operators share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -44,6 +46,16 @@ def dense_rows(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
     if tensor is None or (tensor.dtype == dtype and tensor.stride(-1) == 1):
         return tensor
     return dense(tensor, dtype)
+
+
+@contextmanager
+def widened(output: Tensor) -> Iterator[Tensor]:
+    """For a kernel that writes float32 or float64. What it writes ends up in `output`."""
+    real = wide_type(output)
+    wide = output if output.dtype == real else torch.empty_like(output, dtype=real)
+    yield wide
+    if wide is not output:
+        output.copy_(wide)
 
 
 @constant_when_compiled

@@ -1,9 +1,8 @@
-"""Channel attention on the CPU: kernels pass over the tokens, and PyTorch does the D×D steps."""
+"""Channel attention on the CPU: a Gram matrix, its softmax, and that applied to the values."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 
-import torch
 from torch import Tensor
 
 from unihead_ops._runtime import Backend
@@ -15,11 +14,9 @@ from unihead_ops.ops.channel_attention.reference import NORM_FLOOR
 
 def forward(backend: Backend, problem: Problem) -> tuple[Tensor, Tensor]:
     """The result, and the statistics from which the backward pass restores the attention."""
-    q, k, v, temperature, sizes, normalize = problem
+    q, k, v, _, sizes, normalize = problem
     statistics = level_grams(backend, q, k, sizes, squares=normalize)
-    cosines = statistics[..., :-2, :] * _inverse_norms(statistics) if normalize else statistics
-    weights = (cosines * temperature.view(-1, 1, 1)).softmax(-1)
-    return apply_matrices(backend, v, weights, sizes), statistics
+    return apply_matrices(backend, v, _weights(backend, problem, statistics), sizes), statistics
 
 
 def backward(
@@ -28,35 +25,44 @@ def backward(
     """The gradients of q, k, v and the temperature, with None where none is needed."""
     q, k, v, temperature, sizes, normalize = problem
     needs_q, needs_k, needs_v, needs_temperature = needs
-    heat = temperature.view(-1, 1, 1)
-    inverse_norms = _inverse_norms(statistics) if normalize else 1
-    cosines = statistics[..., : v.shape[3], :] * inverse_norms
-    weights = (cosines * heat).softmax(-1)
+    weights = _weights(backend, problem, statistics)
     grad_v = apply_matrices(backend, grad_out, weights.mT, sizes) if needs_v else None
     if not (needs_q or needs_k or needs_temperature):
         return [None, None, grad_v, None]
 
-    logit_grads = level_grams(backend, grad_out, v, sizes)
-    logit_grads.sub_((logit_grads * weights).sum(-1, keepdim=True)).mul_(weights)
-    heat_grads = logit_grads * cosines
-    grad_temperature = None
-    if needs_temperature:
-        # A row of logit_grads sums to zero but for rounding, which centred cosines do not magnify.
-        centred = cosines - (cosines * weights).sum(-1, keepdim=True)
-        grad_temperature = centred.mul_(logit_grads).sum((0, 1, 3, 4))
-    gram_grads = logit_grads.mul_(heat).mul_(inverse_norms)
-    q_pull = k_pull = None
-    if normalize:
-        # Through its norm, each channel is pulled along itself. The floor has no gradient.
-        squares = statistics[..., -2:, :]
-        pulls = torch.stack([heat_grads.sum(-1), heat_grads.sum(-2)], dim=-2) * -heat / squares
-        q_pull, k_pull = pulls.masked_fill_(squares < NORM_FLOOR**2, 0).unbind(-2)
+    grads = level_grams(backend, grad_out, v, sizes)
+    pulls = v.new_empty(*grads.shape[:3], 2, v.shape[3])
+    temperature_shares = v.new_empty(grads.shape[:3])
+    backend.launch(
+        "channel_softmax_backward",
+        statistics=statistics,
+        weights=weights,
+        temperature=temperature,
+        norm_floor=NORM_FLOOR,
+        grads=grads,
+        pulls=pulls,
+        grad_temperature=temperature_shares,
+    )
+    q_pull, k_pull = pulls.unbind(3) if normalize else (None, None)
     return [
-        _token_gradient(backend, q, q_pull, k, gram_grads, sizes) if needs_q else None,
-        _token_gradient(backend, k, k_pull, q, gram_grads.mT, sizes) if needs_k else None,
+        _token_gradient(backend, q, q_pull, k, grads, sizes) if needs_q else None,
+        _token_gradient(backend, k, k_pull, q, grads.mT, sizes) if needs_k else None,
         grad_v,
-        grad_temperature,
+        temperature_shares.sum((0, 1)) if needs_temperature else None,
     ]
+
+
+def _weights(backend: Backend, problem: Problem, statistics: Tensor) -> Tensor:
+    head_size = statistics.shape[4]
+    weights = statistics.new_empty(*statistics.shape[:3], head_size, head_size)
+    backend.launch(
+        "channel_softmax",
+        statistics=statistics,
+        weights=weights,
+        temperature=problem.temperature,
+        norm_floor=NORM_FLOOR,
+    )
+    return weights
 
 
 def level_grams(
@@ -108,9 +114,3 @@ def _token_gradient(
         if count == 1:  # A lone token normalises to ±1, and then only rounding would be left.
             grad[:, end - 1] *= x[:, end - 1].abs() < NORM_FLOOR
     return grad
-
-
-def _inverse_norms(statistics: Tensor) -> Tensor:
-    """The matrix of 1 / (‖q[:, i]‖ · ‖k[:, j]‖)."""
-    inverses = statistics[..., -2:, :].clamp(min=NORM_FLOOR**2).rsqrt_()
-    return inverses[..., 0, :, None] * inverses[..., 1, None, :]

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from unihead_ops._runtime import Backend
 from unihead_ops.ops._autograd import new_gradients
-from unihead_ops.ops._tensors import cast, dense, dense_rows, wide_type
+from unihead_ops.ops._tensors import cast, dense, dense_rows, wide_type, widened
 from unihead_ops.ops.deform_attn.table import LevelTable
 
 
@@ -20,16 +19,9 @@ def forward(
     reference: Tensor | None,
     output: Tensor,
 ) -> None:
-    real = wide_type(value)
-    wide_output = output if output.dtype == real else torch.empty_like(output, dtype=real)
-    backend.launch(
-        "deform_attn_forward",
-        **_inputs(value, locations, weights, reference),
-        output=wide_output,
-        **table._asdict(),
-    )
-    if wide_output is not output:
-        output.copy_(wide_output)
+    with widened(output) as wide:
+        inputs = _inputs(value, locations, weights, reference)
+        backend.launch("deform_attn_forward", **inputs, output=wide, **table._asdict())
 
 
 def backward(

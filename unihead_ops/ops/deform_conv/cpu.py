@@ -8,7 +8,7 @@ from torch import Tensor
 from unihead_ops._runtime import Backend
 from unihead_ops.ops._autograd import new_gradients
 from unihead_ops.ops._kernels import new_buffer
-from unihead_ops.ops._tensors import cast, dense, wide_type
+from unihead_ops.ops._tensors import cast, dense, wide_type, widened
 from unihead_ops.ops.deform_conv.geometry import Geometry
 
 
@@ -22,17 +22,14 @@ def forward(
     bias: Tensor | None,
     output: Tensor,
 ) -> None:
-    real = wide_type(input)
-    wide_output = output if output.dtype == real else torch.empty_like(output, dtype=real)
-    backend.launch(
-        "deform_conv_forward",
-        **_inputs(backend, input, offset, mask, weight),
-        bias=dense(bias, real),
-        output=wide_output,
-        **geometry._asdict(),
-    )
-    if wide_output is not output:
-        output.copy_(wide_output)
+    with widened(output) as wide:
+        backend.launch(
+            "deform_conv_forward",
+            **_inputs(backend, input, offset, mask, weight),
+            bias=dense(bias, wide.dtype),
+            output=wide,
+            **geometry._asdict(),
+        )
 
 
 def backward(

@@ -34,6 +34,7 @@ def forward(
     momentum: float,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    input = _side_by_side(input, len(weight))
     output = new_buffer(input, input.shape)
     output_moments, new_running = new_statistics(input, sizes, running)
     sums = pivots = None
@@ -80,6 +81,7 @@ def backward(
     Those are each level's share of the gradients of the taps, the bias, the scale and the shift,
     and the gradients of its two moments.
     """
+    width, input = input.shape[2], _side_by_side(input, len(weight))
     tables = _tables(weight, bias, moments, scale, shift)
     grad_conv = grad_output
     if gelu:
@@ -104,6 +106,9 @@ def backward(
         outputs={"grad_input": grad_input, "sums": sums},
         **_options(sizes, gelu),
     )
+    if width < len(weight):
+        copies = grad_input.unflatten(2, (-1, width))
+        grad_input = torch.sum(copies, 2, out=new_buffer(input, (*input.shape[:2], width)))
     return grad_input, sums.sum((1, 2))
 
 
@@ -114,6 +119,14 @@ def new_statistics(
     channels = 0 if running is None else input.shape[2]
     moments = input.new_empty(2, len(sizes) // 2, channels, dtype=wide_type(input))
     return moments, moments.new_empty(2, channels)
+
+
+def _side_by_side(input: Tensor, channels: int) -> Tensor:
+    if input.shape[2] == channels:
+        return input
+    copies = new_buffer(input, (*input.shape[:2], channels))
+    copies.unflatten(2, (-1, input.shape[2])).copy_(input[:, :, None])
+    return copies
 
 
 def _tables(

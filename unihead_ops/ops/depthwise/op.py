@@ -35,7 +35,8 @@ def depthwise(
     its output, and the next link applies those moments as it reads.
 
     Args:
-        input: `(B, S, C)` tokens, with at least one in every level.
+        input: `(B, S, C)` tokens, with at least one in every level. With a whole fraction of
+            the channels, it stands for that many copies side by side.
         weight, bias: `(C, 1, 1, 1)` or `(C, 1, 3, 3)`, and `(C,)`. The padding is zeros.
         moments: `(2, levels, C)`: the means and inverse deviations that normalise the input.
         scale, shift: `(C,)`, both or neither, applied after that.
@@ -49,7 +50,8 @@ def depthwise(
     vectors = {"bias": bias, "scale": scale, "shift": shift}
     check_floats(input=input, weight=weight, moments=moments, running=running, **vectors)
     check_shape("input", input, ("B", sum(level_tokens(sizes)), "C"))
-    channels, size = input.shape[2], 1 if weight.shape[-1] == 1 else 3
+    copies, size = max(1, weight.shape[0] // input.shape[2]), 1 if weight.shape[-1] == 1 else 3
+    channels = copies * input.shape[2]
     check_shape("weight", weight, (channels, 1, size, size))
     check_shape("moments", moments, (2, len(sizes) // 2, channels))
     check_shape("running", running, (2, channels))
@@ -70,13 +72,14 @@ _backward = torch.library.custom_op(
 @_forward.register_fake
 def _fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     running, sizes = arguments[5:7]
-    return input.new_empty(input.shape), *launch.new_statistics(input, sizes, running)
+    output = input.new_empty(*input.shape[:2], arguments[0].shape[0])
+    return output, *launch.new_statistics(output, sizes, running)
 
 
 @_backward.register_fake
 def _fake_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
     input, weight, *_, sizes, _ = arguments[3:]
-    shape = len(sizes) // 2, weight.shape[-1] ** 2 + 5, input.shape[2]
+    shape = len(sizes) // 2, weight.shape[-1] ** 2 + 5, weight.shape[0]
     return input.new_empty(input.shape), input.new_empty(shape, dtype=wide_type(input))
 
 
@@ -93,8 +96,10 @@ def _differentiate(
     ctx: Any, grad_output: Tensor | None, grad_moments: Tensor | None, _: Any
 ) -> tuple[Tensor | None, ...]:
     output_moments, input, weight, *rest = ctx.saved_tensors
+    if grad_output is None:
+        grad_output = input.new_zeros(*input.shape[:2], weight.shape[0])
     grad_input, sums = _backward(
-        torch.zeros_like(input) if grad_output is None else grad_output,
+        grad_output,
         grad_moments if ctx.measures else None,
         *(output_moments, input, weight, *rest),
         ctx.sizes,

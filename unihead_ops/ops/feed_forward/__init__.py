@@ -1,4 +1,4 @@
-"""Two linear layers with a GELU between them, for several streams with weights of their own."""
+"""A residual feed-forward block with its norm, for several streams with weights of their own."""
 
 from unihead_ops.ops.feed_forward.op import feed_forward
 

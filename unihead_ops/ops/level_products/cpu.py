@@ -8,7 +8,7 @@ from torch import Tensor
 from unihead_ops.ops._kernels import new_buffer
 from unihead_ops.ops._levels import level_tokens
 from unihead_ops.ops._tensors import dense, wide_type
-from unihead_ops.ops.linear.products import add_outer_products, project, row_chunks
+from unihead_ops.ops.linear.products import outer_products, project, row_chunks
 
 
 def outer(left: Tensor, right: Tensor | None, sizes: list[int]) -> Tensor:
@@ -16,14 +16,8 @@ def outer(left: Tensor, right: Tensor | None, sizes: list[int]) -> Tensor:
     shape = len(left), len(sizes) // 2, width, width if right is None else right.shape[2]
     result = left.new_empty(shape, dtype=wide_type(left))
     for image, level, tokens in _segments(left, sizes):
-        rows, matrix = left[image, tokens], result[image, level]
-        if right is not None:
-            matrix.copy_(_outer(rows, right[image, tokens]))
-            continue
-        half = width // 2  # The lower left quarter is the upper right's mirror.
-        matrix[:half] = _outer(rows[:, :half], rows)
-        matrix[half:, half:] = _outer(rows[:, half:], rows[:, half:])
-        matrix[half:, :half] = matrix[:half, half:].T
+        rows = left[image, tokens]
+        _outer(rows, rows if right is None else right[image, tokens], result[image, level])
     return result
 
 
@@ -50,9 +44,11 @@ def _segments(tokens: Tensor, sizes: list[int]) -> Iterator[tuple[int, int, slic
             first += count
 
 
-def _outer(left: Tensor, right: Tensor) -> Tensor:
-    real, total = wide_type(left), None
+def _outer(left: Tensor, right: Tensor, out: Tensor) -> None:
+    if left.dtype == out.dtype:
+        outer_products(left, right, out=out)
+        return
+    out.zero_()
     for rows in row_chunks(left):
-        total = add_outer_products(total, left[rows].to(real), right[rows].to(real))
-    assert total is not None
-    return total
+        wide = left[rows].to(out.dtype)
+        out += outer_products(wide, wide if right is left else right[rows].to(out.dtype))

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 from unihead_ops._runtime import runs_fused
 from unihead_ops.ops._autograd import fake_gradients, refuse_double_backward, spread_gradients
 from unihead_ops.ops._tensors import cast
-from unihead_ops.ops.linear.products import add_outer_products, project
+from unihead_ops.ops.linear.products import outer_products, project
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -31,7 +31,7 @@ def _backward(
     grad_output: Tensor, input: Tensor, weight: Tensor, needs: list[bool]
 ) -> list[Tensor]:
     grad_input = project(grad_output, weight.T) if needs[0] else None
-    grad_weight = add_outer_products(None, grad_output, input) if needs[1] else None
+    grad_weight = outer_products(grad_output, input) if needs[1] else None
     return [gradient for gradient in (grad_input, grad_weight) if gradient is not None]
 
 

@@ -28,7 +28,7 @@ def project(
     """`rows @ weight.T + bias`, for `(N, K)` rows and an `(M, K)` weight."""
     if out is None:
         out = new_buffer(rows, (len(rows), len(weight)))
-    if _suits_own_kernel(rows, weight):
+    if suits_own_kernel(rows, weight):
         rows, bias = dense_rows(rows, rows.dtype), dense(bias, rows.dtype)
         backend_for(rows).launch("linear_project", rows=rows, weight=weight, bias=bias, output=out)
         return out
@@ -39,21 +39,26 @@ def project(
 
 def add_outer_products(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """`total + left.T @ right`. Pass None for the first chunk, and the result for the next."""
-    shape = left.shape[1], right.shape[1]
-    if _suits_own_kernel(left, right):
-        result = left.new_empty(shape) if total is None else total
-        left, right = dense_rows(left, left.dtype), dense_rows(right, left.dtype)
-        fields = {"left": left, "right": right, "total": result, "accumulate": total is not None}
-        backend_for(left).launch("linear_outer", **fields)
-        return result
-    product = torch.mm(left.T, right, out=left.new_empty(shape))
+    product = outer_products(left, right)
     return product if total is None else total.to(wide_type(total)).add_(product)
 
 
-def _suits_own_kernel(rows: Tensor, other: Tensor) -> bool:
+def outer_products(left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`left.T @ right`, which takes less work if they are one tensor."""
+    if out is None:
+        out = left.new_empty(left.shape[1], right.shape[1])
+    if not suits_own_kernel(left, right):
+        return torch.mm(left.T, right, out=out)
+    other = None if right is left else dense_rows(right, left.dtype)
+    left = dense_rows(left, left.dtype)
+    backend_for(left).launch("linear_outer", left=left, right=other, total=out)
+    return out
+
+
+def suits_own_kernel(rows: Tensor, other: Tensor) -> bool:
     return (
         rows.dtype == other.dtype == torch.float32
-        and rows.numel() >= _OWN_KERNEL_FROM_ROWS * rows.shape[1] > 0
-        and other.numel() > 0
+        and len(rows) >= _OWN_KERNEL_FROM_ROWS
+        and min(rows.numel(), other.numel()) > 0
         and backend_for(rows).name in ("avx512", "avx2")
     )

@@ -1,10 +1,8 @@
-// The middle of a feed-forward layer: hidden = GELU(input + bias).
+// The middle of a feed-forward layer, for the types whose products are PyTorch's.
 //
-// A task takes `part_rows` rows of contiguous (rows, channels) tensors. The backward pass gives
-// `hidden` again, so that it need not be kept, and each task's share of the bias's gradient.
-// An output may be the memory of the input that it replaces.
-#include "cpu/gelu.h"
-#include "cpu/storage.h"
+// A task takes `part_rows` rows of contiguous (rows, channels) tensors. In the backward pass, it
+// leaves its share of the bias's gradient in a row of its own.
+#include "feed_forward/cpu_row.h"
 
 namespace unihead::cpu {
 namespace {
@@ -38,18 +36,13 @@ void activate_part(const Params& params, int64_t part) {
   const int64_t first = part * params.part_rows;
   for (int64_t row = first; row < std::min(rows, first + params.part_rows); ++row) {
     const S* input = params.input.at<S>(row);
-    const S* grad_hidden = params.grad_hidden.at<S>(row);
     S* hidden = params.hidden.at<S>(row);
-    S* grad_input = params.grad_input.at<S>(row);
-    for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
-      const auto [value, slope] = gelu(load(input + c, lanes) + load(bias + c, lanes));
-      store(hidden + c, value, lanes);
-      if constexpr (Backward) {
-        const Vec<T> grad = load(grad_hidden + c, lanes) * slope;
-        store(grad_input + c, grad, lanes);
-        store(sums + c, load(sums + c, lanes) + grad, lanes);
-      }
-    });
+    if constexpr (Backward) {
+      activate_row_backward(channels, input, bias, params.grad_hidden.at<S>(row), hidden,
+                            params.grad_input.at<S>(row), sums);
+    } else {
+      activate_row(channels, input, bias, hidden);
+    }
   }
 }
 

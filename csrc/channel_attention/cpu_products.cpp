@@ -1,9 +1,8 @@
 // Channel attention's two matrix products on the CPU.
 //
 // A thread takes one head of a chunk of one level's tokens, a block of tokens at a time. It packs
-// both operands. The
-// right-hand one is cut into panels as wide as the register tile, each of which stays in the
-// first-level cache while the left-hand one streams past.
+// both operands. The right-hand one is cut into panels as wide as the register tile, each of which
+// stays in the first-level cache while the left-hand one streams past.
 
 #include <vector>
 
@@ -50,13 +49,18 @@ void level_grams(const GramParams& p, const Context& context) {
   const bool has_squares = p.grams.size[3] > rows;
   const std::vector<Chunk> chunks = chunks_of(p.levels);
   const int64_t count = std::ssize(chunks);
-  const Scratch<T> partials(batch * count * heads * size);
+  // Where each level is one chunk, there is nothing to add up.
+  const bool is_direct =
+      count == p.levels.count && std::ranges::all_of(chunks, [&](const Chunk& chunk) {
+        return chunk.begin == p.levels.start[chunk.level];
+      });
+  const Scratch<T> partials(is_direct ? 0 : batch * count * heads * size);
 
   parallel_workers(context, batch * count * heads, [&] {
     return [&, a = Rows<T>(rows), b = Panels<T>(kBlockTokens, columns)](int64_t task) {
       const int64_t image = task / heads / count, head = task % heads;
       const Chunk chunk = chunks[task / heads % count];
-      T* gram = &partials[task * size];
+      T* gram = is_direct ? p.grams.at<T>(image, chunk.level, head) : &partials[task * size];
       T* squares = gram + rows * columns;
       std::fill(squares, gram + size, T{});
       for (int64_t first = chunk.begin; first < chunk.end; first += kBlockTokens) {
@@ -72,6 +76,7 @@ void level_grams(const GramParams& p, const Context& context) {
       }
     };
   });
+  if (is_direct) return;
 
   constexpr int64_t kPiece = 4096;
   const int64_t pieces = ceil_div(size, kPiece);

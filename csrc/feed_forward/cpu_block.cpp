@@ -1,0 +1,208 @@
+// A whole feed-forward block in float32: total + reduce(GELU(expand(norm(total)))), where total is
+// input + branch. Tokens are contiguous (rows, streams, channels), and each stream has its weights.
+//
+// A thread takes 96 tokens through every step, 256 hidden channels at a time, so that nothing
+// between two steps leaves its second-level cache. In the backward pass it also adds their share
+// to weight gradients of its own, which Python sums.
+#include "cpu/packing.h"
+#include "feed_forward/cpu_row.h"
+#include "layer_norm/cpu_row.h"
+
+namespace unihead::cpu {
+namespace {
+
+constexpr int64_t kHiddenBlock = 256;
+
+struct Params {
+  Tensor<3> input, branch, output;
+  Tensor<3> expand, reduce;            // (streams, outputs, inputs), in any layout.
+  Tensor<2> expand_bias, reduce_bias;  // (streams, outputs)
+  // What the forward pass keeps for the backward pass, or null.
+  Tensor<3> normal;
+  Tensor<2> inverse_deviation;  // (rows, streams)
+  Tensor<3> expanded;           // (streams, rows, hidden), before the bias.
+  // Of the backward pass. The first three may be null. A parameter's has a first axis of parts.
+  Tensor<3> grad_input;
+  Tensor<4> grad_expand, grad_reduce;
+  Tensor<3> grad_output, grad_expand_bias, grad_reduce_bias;
+  double eps;
+
+  static Params read(const Arguments& arguments) {
+    return {.input = arguments["input"],
+            .branch = arguments["branch"],
+            .output = arguments["output"],
+            .expand = arguments["expand"],
+            .reduce = arguments["reduce"],
+            .expand_bias = arguments["expand_bias"],
+            .reduce_bias = arguments["reduce_bias"],
+            .normal = arguments["normal"],
+            .inverse_deviation = arguments["inverse_deviation"],
+            .expanded = arguments["expanded"],
+            .grad_input = arguments["grad_input"],
+            .grad_expand = arguments["grad_expand"],
+            .grad_reduce = arguments["grad_reduce"],
+            .grad_output = arguments["grad_output"],
+            .grad_expand_bias = arguments["grad_expand_bias"],
+            .grad_reduce_bias = arguments["grad_reduce_bias"],
+            .eps = arguments["eps"]};
+  }
+};
+
+// One stream's weights, packed for one direction: from channels to hidden channels, and back.
+struct Weights {
+  Weights(const Params& p, int64_t stream, bool backward, const Context& context)
+      : stream(stream),
+        hidden(p.expand.size[1]),
+        channels(p.expand.size[2]),
+        widen(channels, hidden),
+        narrow(hidden, channels) {
+    const auto matrix = [&](const Tensor<3>& weight) {
+      return Strided<const float>{weight.at<float>(stream), weight.stride[1], weight.stride[2]};
+    };
+    widen.pack(backward ? matrix(p.reduce) : matrix(p.expand).transposed(), context);
+    narrow.pack(backward ? matrix(p.expand) : matrix(p.reduce).transposed(), context);
+  }
+
+  const int64_t stream, hidden, channels;
+  const Panels<float> widen, narrow;
+};
+
+class ForwardWorker {
+ public:
+  ForwardWorker(const Params& p, const Weights& weights)
+      : p_(p), weights_(weights), normal_(weights.channels), hidden_(kHiddenBlock) {}
+
+  void operator()(Range tokens) const {
+    const int64_t stream = weights_.stream, count = tokens.size();
+    const Range channels{0, weights_.channels};
+    normalise(tokens);
+    const Strided<float> output{p_.output.at<float>(tokens.begin, stream), p_.output.stride[0], 1};
+    Range{0, weights_.hidden}.for_each_block(kHiddenBlock, [&](Range block) {
+      Strided<float> expanded = hidden_.view();
+      if (p_.expanded) {
+        expanded = {p_.expanded.at<float>(stream, tokens.begin, block.begin), weights_.hidden, 1};
+      }
+      weights_.widen.multiply(normal_, count, channels, block, expanded, /*accumulate=*/false);
+      for (int64_t row = 0; row < count; ++row) {
+        activate_row(block.size(), expanded.row(row), p_.expand_bias.at<float>(stream, block.begin),
+                     hidden_.row(row));
+      }
+      const float* bias = block.begin == 0 ? p_.reduce_bias.at<float>(stream) : nullptr;
+      weights_.narrow.multiply(hidden_, count, block, channels, output, /*accumulate=*/true, bias);
+    });
+  }
+
+ private:
+  // Leaves the residual sum in the output, for the products to add to.
+  void normalise(Range tokens) const {
+    const int64_t stream = weights_.stream;
+    const RowNorm<float> norm{weights_.channels, 0};
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      float* normal = normal_.row(token - tokens.begin);
+      const float inverse =
+          norm.forward(p_.input.at<float>(token, stream), p_.branch.at<float>(token, stream),
+                       p_.output.at<float>(token, stream), normal, normal, p_.eps);
+      if (!p_.normal) continue;
+      *p_.inverse_deviation.at<float>(token, stream) = inverse;
+      std::copy_n(normal, weights_.channels, p_.normal.at<float>(token, stream));
+    }
+  }
+
+  const Params& p_;
+  const Weights& weights_;
+  const Rows<float> normal_, hidden_;
+};
+
+class BackwardWorker {
+ public:
+  BackwardWorker(const Params& p, const Weights& weights, int64_t part)
+      : p_(p),
+        weights_(weights),
+        part_(part),
+        grad_(weights.channels),
+        normal_(weights.channels),
+        grad_normal_(weights.channels),
+        hidden_(kHiddenBlock),
+        grad_hidden_(kHiddenBlock) {
+    std::fill_n(p.grad_expand_bias.at<float>(part, weights.stream), weights.hidden, 0.f);
+    std::fill_n(p.grad_reduce_bias.at<float>(part, weights.stream), weights.channels, 0.f);
+  }
+
+  void add(Range tokens, bool is_first) const {
+    const int64_t stream = weights_.stream, count = tokens.size();
+    grad_.pack(p_.grad_output.at<float>(tokens.begin, stream), p_.grad_output.stride[0], count);
+    normal_.pack(p_.normal.at<float>(tokens.begin, stream), p_.normal.stride[0], count);
+    grad_.add_column_sums(count, weights_.channels, p_.grad_reduce_bias.at<float>(part_, stream));
+    Range{0, weights_.hidden}.for_each_block(
+        kHiddenBlock, [&](Range block) { add_hidden_block(tokens, block, is_first); });
+
+    const RowNorm<float> norm{weights_.channels, 0};
+    for (int64_t row = 0; p_.grad_input && row < count; ++row) {
+      norm.backward(normal_.row(row), *p_.inverse_deviation.at<float>(tokens.begin + row, stream),
+                    grad_normal_.row(row), grad_.row(row),
+                    p_.grad_input.at<float>(tokens.begin + row, stream));
+    }
+  }
+
+ private:
+  void add_hidden_block(Range tokens, Range block, bool is_first) const {
+    const int64_t stream = weights_.stream, count = tokens.size();
+    const Range channels{0, weights_.channels};
+    weights_.widen.multiply(grad_, count, channels, block, grad_hidden_.view(), false);
+    float grad_bias[kHiddenBlock] = {};  // Short runs of additions round less.
+    for (int64_t row = 0; row < count; ++row) {
+      activate_row_backward(block.size(),
+                            p_.expanded.at<float>(stream, tokens.begin + row, block.begin),
+                            p_.expand_bias.at<float>(stream, block.begin), grad_hidden_.row(row),
+                            hidden_.row(row), grad_hidden_.row(row), grad_bias);
+    }
+    float* bias_total = p_.grad_expand_bias.at<float>(part_, stream, block.begin);
+    for (int64_t c = 0; c < block.size(); ++c) bias_total[c] += grad_bias[c];
+
+    if (p_.grad_reduce) {
+      float* total = p_.grad_reduce.at<float>(part_, stream, 0, block.begin);
+      outer_products(grad_, channels.size(), hidden_, {0, block.size()}, count,
+                     {total, weights_.hidden, 1}, !is_first);
+    }
+    if (p_.grad_expand) {
+      float* total = p_.grad_expand.at<float>(part_, stream, block.begin);
+      outer_products(grad_hidden_, block.size(), normal_, channels, count,
+                     {total, weights_.channels, 1}, !is_first);
+    }
+    if (p_.grad_input) {
+      weights_.narrow.multiply(grad_hidden_, count, block, channels, grad_normal_.view(),
+                               block.begin > 0);
+    }
+  }
+
+  const Params& p_;
+  const Weights& weights_;
+  const int64_t part_;
+  const Rows<float> grad_, normal_, grad_normal_, hidden_, grad_hidden_;
+};
+
+void forward(const Params& p, const Context& context) {
+  for (int64_t stream = 0; stream < p.expand.size[0]; ++stream) {
+    const Weights weights(p, stream, /*backward=*/false, context);
+    parallel_token_blocks(context, p.input.size[0], [&] { return ForwardWorker(p, weights); });
+  }
+}
+
+void backward(const Params& p, const Context& context) {
+  const int64_t parts = p.grad_expand_bias.size[0];
+  for (int64_t stream = 0; stream < p.expand.size[0]; ++stream) {
+    const Weights weights(p, stream, /*backward=*/true, context);
+    parallel_for(context, parts, [&](int64_t part) {
+      const BackwardWorker worker(p, weights, part);
+      const Range share = Range::share(part, parts, p.normal.size[0]);
+      share.for_each_block(kBlockTokens,
+                           [&](Range tokens) { worker.add(tokens, tokens.begin == share.begin); });
+    });
+  }
+}
+
+const Kernel kForward("feed_forward_block", forward);
+const Kernel kBackward("feed_forward_block_backward", backward);
+
+}  // namespace
+}  // namespace unihead::cpu
