@@ -27,6 +27,8 @@ def detectors(settings: Settings) -> Iterator[Benchmark]:
     height, width = settings.image_size
     standard = partial(_detector, settings, f"ResNet-50, {height}×{width}", settings.image_size)
     gfl, plain_head = create_model("gfl_unihead_r50"), create_model("gfl_r50")
+    for model in (gfl, plain_head):
+        _find_something(model)
     yield from standard("GFL-UniHead", gfl, assemblies.convolution_peers(), plain_head)
     yield from standard("TSST", create_model("tsst_r50", dropout=0.0), assemblies.attention_peers())
 
@@ -42,13 +44,17 @@ def _small_model(family: str) -> Detector:
     if issubclass(FAMILIES[family], TSST):
         return create_model(f"{family}_r18", dropout=0.0)
     model = create_model(f"{family}_unihead_r18")
-    # With the initial biases no score passes the threshold, which leaves nothing to compare.
+    _find_something(model)
+    return model
+
+
+def _find_something(model: Detector) -> None:
+    """With the initial biases no score passes the threshold, which leaves nothing to compare."""
     if isinstance(model, FasterRCNN):
         nn.init.constant_(model.roi_heads.box_predictor.cls_score.bias[1], 3)
         model.roi_heads.detections_per_img = OBJECTS_PER_IMAGE
     else:
         nn.init.constant_(model.get_parameter("class_predictor.bias"), -2)
-    return model
 
 
 def _detector(

@@ -133,8 +133,9 @@ def _measure_pass(
     budget = settings.budget * (1 if benchmark.is_standard else _RANDOM_SHARE_OF_BUDGET)
     memory: dict[str, int | None] = {}
     if not benchmark.is_process:
-        memory = {name: clocks.peak_bytes(step, settings.device) for name, step in steps.items()}
         seconds = clocks.median_seconds(steps, settings.device, budget)
+        # Last, since it empties the allocators, which the warm-up has filled.
+        memory = {name: clocks.peak_bytes(step, settings.device) for name, step in steps.items()}
     replays = _captured(steps) if settings.on_gpu and benchmark.can_capture else {}
     graph_seconds = clocks.median_seconds(replays, settings.device, budget)
     return {

@@ -4,6 +4,7 @@ from unihead_ops import compat, nn, reference
 from unihead_ops._runtime import use_backend
 from unihead_ops.compat import accelerate
 from unihead_ops.ops import _onnx  # noqa: F401  (Registers itself.)
+from unihead_ops.ops._buffers import empty_cache
 from unihead_ops.ops.channel_attention import channel_attention
 from unihead_ops.ops.deform_attn import ms_deform_attn
 from unihead_ops.ops.deform_conv import deform_conv2d
@@ -15,6 +16,7 @@ __all__ = [
     "compat",
     "deform_conv2d",
     "dual_axial_attention",
+    "empty_cache",
     "ms_deform_attn",
     "nn",
     "reference",

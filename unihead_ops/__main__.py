@@ -40,8 +40,8 @@ def check(name: str, device: torch.device) -> dict[str, Any]:
     steps = {"fused": lambda: results(fused, arguments), "eager": lambda: results(eager, arguments)}
     in_float32 = {key: _widened(value) for key, value in arguments.items()}
     error = clocks.relative_error(steps["fused"](), results(eager, in_float32))
-    memory = {form: clocks.peak_bytes(step, device) for form, step in steps.items()}
     seconds = clocks.median_seconds(steps, device, budget=0.5)
+    memory = {form: clocks.peak_bytes(step, device) for form, step in steps.items()}
     return {
         "operator": name,
         "backend": _backend_name(grad_output, GPU_KERNELS[name]),

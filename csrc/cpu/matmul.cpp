@@ -5,7 +5,7 @@ namespace {
 
 // Rows × Vectors of c stay in registers for the whole depth. A Ragged tile is one short vector
 // wide.
-template <int Rows, int Vectors, bool Ragged, class T>
+template <int Rows, int Vectors, bool Ragged, bool Fetches = false, class T>
 __attribute__((noinline, flatten)) void multiply_tile(const Matmul<T>& p, int64_t row,
                                                       int64_t column) {
   const int lanes = Ragged ? static_cast<int>(p.columns - column) : kLanes<T>;
@@ -16,13 +16,16 @@ __attribute__((noinline, flatten)) void multiply_tile(const Matmul<T>& p, int64_
   T* c = p.c + row * c_stride + column;
 
   Vec<T> sum[Rows][Vectors];
-  unroll<Rows>([&](auto r) {
-    unroll<Vectors>([&](auto v) {
-      sum[r][v] = Vec<T>{};
-      __builtin_prefetch(c + r * c_stride + v * kLanes<T>, /*for writing=*/1);
-    });
-  });
+  unroll<Rows>([&](auto r) { unroll<Vectors>([&](auto v) { sum[r][v] = Vec<T>{}; }); });
+  // Asked for all at once, the lines would fill the queue of misses, and stall the multipliers.
+  const Lookahead::Run run = Fetches ? p.lookahead->take(16 * p.depth) : Lookahead::Run{};
+  const int64_t run_step = Fetches ? ceil_div(uint32_t(run.bytes), uint32_t(p.depth)) : 0;
+  auto wanted = reinterpret_cast<uintptr_t>(run.first);
   for (int64_t step = p.depth; step > 0; --step, a += a_depth_stride, b += b_stride) {
+    if constexpr (Fetches) {
+      prefetch(reinterpret_cast<const void*>(wanted));
+      wanted += run_step;
+    }
     Vec<T> b_row[Vectors];
     unroll<Vectors>([&](auto v) { b_row[v] = load(b + v * kLanes<T>, lanes); });
     unroll<Rows>([&](auto r) {
@@ -50,6 +53,9 @@ void multiply_panel(const Matmul<T>& p, int64_t column) {
   // A narrow panel needs more rows to keep the multipliers busy.
   constexpr int kRows = Vectors == 1 ? 8 : kTileRows;
   int64_t row = 0;
+  for (; p.lookahead && !p.lookahead->empty() && row + kRows <= p.rows; row += kRows) {
+    multiply_tile<kRows, Vectors, Ragged, /*Fetches=*/true>(p, row, column);
+  }
   for (; row + kRows <= p.rows; row += kRows) multiply_tile<kRows, Vectors, Ragged>(p, row, column);
   for (; row + 4 <= p.rows; row += 4) multiply_tile<4, Vectors, Ragged>(p, row, column);
   for (; row + 2 <= p.rows; row += 2) multiply_tile<2, Vectors, Ragged>(p, row, column);

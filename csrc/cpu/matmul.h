@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cpu/lookahead.h"
 #include "cpu/simd.h"
 
 namespace unihead::cpu {
@@ -27,6 +28,7 @@ struct Matmul {
   int64_t c_stride;
   bool accumulate;
   const T* bias = nullptr;  // One row, which is added to all of them.
+  Lookahead* lookahead = nullptr;
 };
 
 template <class T>

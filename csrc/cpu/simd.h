@@ -104,6 +104,9 @@ UNIHEAD_INLINE void add_to(T* sums, Vec<T> term, int count) {
   store(sums, load(sums, count) + term, count);
 }
 
+// Starts to bring a cache line into the second-level cache. The address need not be valid.
+UNIHEAD_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // Covers [0, count) with body(first, lanes). For all but a last, short vector, `lanes` is a
 // constant, so the loads and stores that take it compile to plain ones.
 template <class T, class Body>

@@ -63,9 +63,8 @@ struct Group {
   template <int Rank>
   UNIHEAD_INLINE void prefetch_next_head(const Tensor<Rank>& tensor, int64_t first) const {
     if (!has_next_head || !tensor) return;
-    constexpr int kRead = 0, kSecondLevelCache = 2;
     for (int64_t position = first; position < std::min(first + kLanes<T>, length); ++position) {
-      __builtin_prefetch(row(tensor, position) + tensor.stride[Rank - 2], kRead, kSecondLevelCache);
+      prefetch(row(tensor, position) + tensor.stride[Rank - 2]);
     }
   }
 };

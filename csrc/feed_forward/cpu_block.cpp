@@ -4,7 +4,7 @@
 // A thread takes 96 tokens through every step, 256 hidden channels at a time, so that nothing
 // between two steps leaves its second-level cache. In the backward pass it also adds their share
 // to weight gradients of its own, which Python sums.
-#include "cpu/packing.h"
+#include "cpu/token_block.h"
 #include "feed_forward/cpu_row.h"
 #include "layer_norm/cpu_row.h"
 
@@ -63,6 +63,11 @@ struct Weights {
     narrow.pack(backward ? matrix(p.expand) : matrix(p.reduce).transposed(), context);
   }
 
+  // The stream's tokens, as rows.
+  Strided<float> rows_of(const Tensor<3>& tokens) const {
+    return {tokens.at<float>(0, stream), tokens.stride[0], 1};
+  }
+
   const int64_t stream, hidden, channels;
   const Panels<float> widen, narrow;
 };
@@ -73,22 +78,27 @@ class ForwardWorker {
       : p_(p), weights_(weights), normal_(weights.channels), hidden_(kHiddenBlock) {}
 
   void operator()(Range tokens) const {
-    const int64_t stream = weights_.stream, count = tokens.size();
+    const int64_t stream = weights_.stream;
     const Range channels{0, weights_.channels};
     normalise(tokens);
-    const Strided<float> output{p_.output.at<float>(tokens.begin, stream), p_.output.stride[0], 1};
-    Range{0, weights_.hidden}.for_each_block(kHiddenBlock, [&](Range block) {
+    TokenBlock block(tokens, p_.input.size[0]);
+    for (const auto* tensor : {&p_.input, &p_.branch, &p_.output, &p_.normal}) {
+      block.fetch_next(weights_.rows_of(*tensor), channels.size());
+    }
+    Range{0, weights_.hidden}.for_each_block(kHiddenBlock, [&](Range hidden) {
       Strided<float> expanded = hidden_.view();
       if (p_.expanded) {
-        expanded = {p_.expanded.at<float>(stream, tokens.begin, block.begin), weights_.hidden, 1};
+        expanded = {p_.expanded.at<float>(stream, tokens.begin, hidden.begin), weights_.hidden, 1};
       }
-      weights_.widen.multiply(normal_, count, channels, block, expanded, /*accumulate=*/false);
-      for (int64_t row = 0; row < count; ++row) {
-        activate_row(block.size(), expanded.row(row), p_.expand_bias.at<float>(stream, block.begin),
-                     hidden_.row(row));
+      block.project(normal_, weights_.widen, channels, hidden, {expanded});
+      const float* bias = p_.expand_bias.at<float>(stream, hidden.begin);
+      for (int64_t row = 0; row < tokens.size(); ++row) {
+        activate_row(hidden.size(), expanded.row(row), bias, hidden_.row(row));
       }
-      const float* bias = block.begin == 0 ? p_.reduce_bias.at<float>(stream) : nullptr;
-      weights_.narrow.multiply(hidden_, count, block, channels, output, /*accumulate=*/true, bias);
+      block.project(hidden_, weights_.narrow, hidden, channels,
+                    {.matrix = weights_.rows_of(p_.output).from(tokens.begin, 0),
+                     .accumulate = true,
+                     .bias = hidden.begin == 0 ? p_.reduce_bias.at<float>(stream) : nullptr});
     });
   }
 
@@ -130,11 +140,13 @@ class BackwardWorker {
 
   void add(Range tokens, bool is_first) const {
     const int64_t stream = weights_.stream, count = tokens.size();
-    grad_.pack(p_.grad_output.at<float>(tokens.begin, stream), p_.grad_output.stride[0], count);
-    normal_.pack(p_.normal.at<float>(tokens.begin, stream), p_.normal.stride[0], count);
+    TokenBlock block(tokens, p_.normal.size[0]);
+    block.pack(weights_.rows_of(p_.grad_output), grad_);
+    block.pack(weights_.rows_of(p_.normal), normal_);
+    block.fetch_next(weights_.rows_of(p_.grad_input), weights_.channels);
     grad_.add_column_sums(count, weights_.channels, p_.grad_reduce_bias.at<float>(part_, stream));
     Range{0, weights_.hidden}.for_each_block(
-        kHiddenBlock, [&](Range block) { add_hidden_block(tokens, block, is_first); });
+        kHiddenBlock, [&](Range hidden) { go_through(block, tokens, hidden, !is_first); });
 
     const RowNorm<float> norm{weights_.channels, 0};
     for (int64_t row = 0; p_.grad_input && row < count; ++row) {
@@ -145,33 +157,36 @@ class BackwardWorker {
   }
 
  private:
-  void add_hidden_block(Range tokens, Range block, bool is_first) const {
-    const int64_t stream = weights_.stream, count = tokens.size();
+  void go_through(TokenBlock& block, Range tokens, Range hidden, bool accumulate) const {
+    const int64_t stream = weights_.stream;
     const Range channels{0, weights_.channels};
-    weights_.widen.multiply(grad_, count, channels, block, grad_hidden_.view(), false);
+    const Strided<const float> expanded{p_.expanded.at<float>(stream, 0, hidden.begin),
+                                        weights_.hidden, 1};
+    block.fetch(expanded, hidden.size());
+    block.project(grad_, weights_.widen, channels, hidden, {grad_hidden_.view()});
+
     float grad_bias[kHiddenBlock] = {};  // Short runs of additions round less.
-    for (int64_t row = 0; row < count; ++row) {
-      activate_row_backward(block.size(),
-                            p_.expanded.at<float>(stream, tokens.begin + row, block.begin),
-                            p_.expand_bias.at<float>(stream, block.begin), grad_hidden_.row(row),
+    for (int64_t row = 0; row < tokens.size(); ++row) {
+      activate_row_backward(hidden.size(), expanded.row(tokens.begin + row),
+                            p_.expand_bias.at<float>(stream, hidden.begin), grad_hidden_.row(row),
                             hidden_.row(row), grad_hidden_.row(row), grad_bias);
     }
-    float* bias_total = p_.grad_expand_bias.at<float>(part_, stream, block.begin);
-    for (int64_t c = 0; c < block.size(); ++c) bias_total[c] += grad_bias[c];
+    float* bias_total = p_.grad_expand_bias.at<float>(part_, stream, hidden.begin);
+    for (int64_t c = 0; c < hidden.size(); ++c) bias_total[c] += grad_bias[c];
 
     if (p_.grad_reduce) {
-      float* total = p_.grad_reduce.at<float>(part_, stream, 0, block.begin);
-      outer_products(grad_, channels.size(), hidden_, {0, block.size()}, count,
-                     {total, weights_.hidden, 1}, !is_first);
+      float* total = p_.grad_reduce.at<float>(part_, stream, 0, hidden.begin);
+      block.outer(grad_, channels.size(), hidden_, {0, hidden.size()},
+                  {{total, weights_.hidden, 1}, accumulate});
     }
     if (p_.grad_expand) {
-      float* total = p_.grad_expand.at<float>(part_, stream, block.begin);
-      outer_products(grad_hidden_, block.size(), normal_, channels, count,
-                     {total, weights_.channels, 1}, !is_first);
+      float* total = p_.grad_expand.at<float>(part_, stream, hidden.begin);
+      block.outer(grad_hidden_, hidden.size(), normal_, channels,
+                  {{total, weights_.channels, 1}, accumulate});
     }
     if (p_.grad_input) {
-      weights_.narrow.multiply(grad_hidden_, count, block, channels, grad_normal_.view(),
-                               block.begin > 0);
+      block.project(grad_hidden_, weights_.narrow, hidden, channels,
+                    {.matrix = grad_normal_.view(), .accumulate = hidden.begin > 0});
     }
   }
 

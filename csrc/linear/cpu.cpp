@@ -3,7 +3,7 @@
 //
 // project: a task takes 96 rows through the whole weight, which is packed once into panels.
 // outer: a task owns a block of the result and a part of the rows, which it adds 96 at a time.
-#include "cpu/packing.h"
+#include "cpu/token_block.h"
 
 namespace unihead::cpu {
 namespace {
@@ -30,16 +30,20 @@ struct OuterParams {
   }
 };
 
+Strided<float> matrix(const Tensor<2>& tensor) {
+  return {tensor.at<float>(), tensor.stride[0], tensor.stride[1]};
+}
+
 void project(const ProjectParams& p, const Context& context) {
   const int64_t depth = p.rows.size[1], outputs = p.output.size[1];
   const Panels<float> weight(depth, outputs);
-  weight.pack({p.weight.at<float>(), p.weight.stride[1], p.weight.stride[0]}, context);
+  weight.pack(matrix(p.weight).transposed(), context);
   parallel_token_blocks(context, p.rows.size[0], [&] {
     return [&, x = Rows<float>(depth)](Range tokens) {
-      x.pack(p.rows.at<float>(tokens.begin), p.rows.stride[0], tokens.size());
-      weight.multiply(x, tokens.size(), {0, depth}, {0, outputs},
-                      {p.output.at<float>(tokens.begin), p.output.stride[0], 1},
-                      /*accumulate=*/false, p.bias.at<float>());
+      TokenBlock block(tokens, p.rows.size[0]);
+      block.pack(matrix(p.rows), x);
+      block.project(x, weight, {0, depth}, {0, outputs},
+                    {.matrix = matrix(p.output).from(tokens.begin, 0), .bias = p.bias.at<float>()});
     };
   });
 }
@@ -85,7 +89,7 @@ class Outer {
   }
 
   Strided<float> sums_of(int64_t part) const {
-    if (part == 0) return {p_.total.at<float>(), p_.total.stride[0], 1};
+    if (part == 0) return matrix(p_.total);
     return {&other_parts_[(part - 1) * height_ * width_], width_, 1};
   }
 
@@ -97,14 +101,13 @@ class Outer {
     const Strided<float> sums = sums_of(part).from(rows.begin, columns.begin);
     const Range share = Range::share(part, parts_, count_);
     share.for_each_block(kBlockTokens, [&](Range tokens) {
-      const int64_t count = tokens.size();
-      left.pack(p_.left.at<float>(tokens.begin, rows.begin), p_.left.stride[0], count);
-      if (!on_diagonal) {
-        right.pack(other.at<float>(tokens.begin, columns.begin), other.stride[0], count);
-      }
+      TokenBlock block(tokens, share.end);
+      block.pack(matrix(p_.left).from(0, rows.begin), left);
+      if (!on_diagonal) block.pack(matrix(other).from(0, columns.begin), right);
       Range{0, columns.size()}.for_each_block(kWidth, [&](Range panel) {
-        outer_products(left, on_diagonal ? panel.end : rows.size(), on_diagonal ? left : right,
-                       panel, count, sums.from(0, panel.begin), tokens.begin > share.begin);
+        block.outer(
+            left, on_diagonal ? panel.end : rows.size(), on_diagonal ? left : right, panel,
+            {.matrix = sums.from(0, panel.begin), .accumulate = tokens.begin > share.begin});
       });
     });
   }

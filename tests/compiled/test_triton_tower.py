@@ -24,7 +24,7 @@ def cit_pair(dtype, sizes=PYRAMID, batch=2):
     with torch.device("meta"), use_backend(CUDA):
         tokens = torch.empty(batch, sum(level_tokens(sizes)), 512, dtype=dtype)
         rows = tokens.view(-1, 256)
-        _, normal, inverse_deviation = layer_norm.forward(rows, rows, 1e-5, 0.25)
+        _, normal, inverse_deviation = layer_norm.forward(rows, rows, 1e-5, 0.25, True)
         layer_norm.backward(rows, rows, normal, inverse_deviation, 0.25)
 
         streams, expand = tokens.view(-1, 2, 256), tokens.new_empty(2, 512, 256)
@@ -47,7 +47,7 @@ def rare_links(dtype):
         link = tokens, torch.empty(96, 1, 1, 1, dtype=dtype), vector, None, None, None
         _, moments, _ = depthwise.forward(*link, None, [1, 1], False, 0.1, 1e-5)
         depthwise.backward(tokens, None, moments, *link, [1, 1], True)
-        _, normal, inverse_deviation = layer_norm.forward(tokens[0], None, 1e-5, 0.0)
+        _, normal, inverse_deviation = layer_norm.forward(tokens[0], None, 1e-5, 0.0, False)
         layer_norm.backward(None, normal, normal, inverse_deviation, 0.0)
 
 

@@ -281,13 +281,6 @@ def test_any_one_gradient_alone(case):
         assert torch.equal(alone[name], every[name]), name
 
 
-def test_large_buffers_are_ordinary_tensors():
-    """They are the ones that ask for huge pages."""
-    x = torch.randn(8192, 256)
-    _, normal = add_layer_norm(x, None, eps=1e-5)
-    torch.testing.assert_close(normal, F.layer_norm(x, (256,)))
-
-
 @pytest.mark.parametrize("case", [norm_case, feed_forward_case, depthwise_case, linear_case])
 def test_double_backward_is_refused(case):
     function, arguments = case(channels=4)

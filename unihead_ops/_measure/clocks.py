@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from unihead_ops.ops._buffers import empty_cache
+
 Step = Callable[[], object]
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 21
@@ -70,7 +72,9 @@ def peak_bytes(step: Step, device: torch.device) -> int | None:
         return torch.cuda.max_memory_allocated(device) - before
     if platform.libc_ver()[0] != "glibc":
         return None
-    ctypes.CDLL(None).malloc_trim(0)  # Otherwise the step would reuse resident pages unseen.
+    # Otherwise the step would reuse resident pages unseen.
+    empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     except OSError:

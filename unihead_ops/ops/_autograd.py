@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.library import CustomOpDef
 
-from unihead_ops.ops._kernels import new_buffer
+from unihead_ops.ops._buffers import new_buffer
 from unihead_ops.ops._tensors import dense
 
 

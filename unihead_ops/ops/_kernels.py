@@ -1,28 +1,16 @@
 """Runs the kernels that have a C++ form and a Triton form with the same arguments."""
 
 import importlib
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from unihead_ops._runtime import backend_for
+from unihead_ops.ops._buffers import new_buffer
 from unihead_ops.ops._tensors import dense, wide_type
 
 Tensors = dict[str, Tensor | None]
-
-_HUGE_PAGES_FROM_BYTES = 4 << 20
-
-
-def new_buffer(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """`like.new_empty`, on huge pages where a large CPU tensor can have them."""
-    buffer = like.new_empty(shape, dtype=dtype)
-    if buffer.is_cpu and buffer.nbytes >= _HUGE_PAGES_FROM_BYTES:
-        backend = backend_for(buffer)
-        if not backend.is_gpu:
-            backend.launch("advise_huge_pages", buffer=buffer.view(-1), bytes=buffer.nbytes)
-    return buffer
 
 
 def run_kernel(

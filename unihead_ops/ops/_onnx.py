@@ -65,7 +65,7 @@ def _channel_attention(*arguments: Any) -> Tensor:
     return channel_attention.channel_attention_levels(*arguments[:-1], normalize=arguments[-1])
 
 
-def _layer_norm(input: Tensor, branch: Tensor | None, eps: float, centre: float) -> Any:
+def _layer_norm(input: Tensor, branch: Tensor | None, eps: float, centre: float, *_: Any) -> Any:
     return add_layer_norm(input, branch, eps=eps, centre=centre)
 
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 from torch import Tensor
 
 from unihead_ops._runtime import Backend
-from unihead_ops.ops._kernels import new_buffer
+from unihead_ops.ops._buffers import new_buffer
 from unihead_ops.ops._levels import level_tokens
 from unihead_ops.ops.channel_attention.problem import Problem
 from unihead_ops.ops.channel_attention.reference import NORM_FLOOR

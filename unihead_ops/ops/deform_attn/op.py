@@ -14,6 +14,7 @@ from unihead_ops.ops._autograd import (
     refuse_double_backward,
     spread_gradients,
 )
+from unihead_ops.ops._buffers import new_buffer
 from unihead_ops.ops._levels import MAX_LEVELS
 from unihead_ops.ops._tensors import autocast, wide_type
 from unihead_ops.ops.deform_attn import cpu, cuda
@@ -107,9 +108,9 @@ def _attend(
     return attend(value, shapes, locations, weights, points)
 
 
-def _new_output(value: Tensor, locations: Tensor, *_: Any) -> Tensor:
+def _output_shape(value: Tensor, locations: Tensor) -> tuple[int, ...]:
     batch, _pixels, heads, head_size = value.shape
-    return value.new_empty(batch, locations.shape[1], heads * head_size)
+    return batch, locations.shape[1], heads * head_size
 
 
 @torch.library.custom_op("unihead_ops::deform_attn", mutates_args=())
@@ -124,7 +125,7 @@ def _forward(
     points: list[int],
 ) -> Tensor:
     table = LevelTable.of(value, sizes, shapes, starts, points)
-    output = _new_output(value, locations)
+    output = new_buffer(value, _output_shape(value, locations))
     if output.numel() > 0:
         backend = backend_for(value)
         device = cuda if backend.is_gpu else cpu
@@ -158,7 +159,9 @@ def _backward(
     )
 
 
-_forward.register_fake(_new_output)
+@_forward.register_fake
+def _fake_forward(value: Tensor, locations: Tensor, *_: Any) -> Tensor:
+    return value.new_empty(_output_shape(value, locations))
 
 
 @_backward.register_fake

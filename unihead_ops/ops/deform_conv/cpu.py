@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unihead_ops._runtime import Backend
 from unihead_ops.ops._autograd import new_gradients
-from unihead_ops.ops._kernels import new_buffer
+from unihead_ops.ops._buffers import new_buffer
 from unihead_ops.ops._tensors import cast, dense, wide_type, widened
 from unihead_ops.ops.deform_conv.geometry import Geometry
 

@@ -1,5 +1,6 @@
 """The public function, and the custom operators on tokens that carry it out."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from unihead_ops.ops._autograd import (
     refuse_double_backward,
     spread_gradients,
 )
+from unihead_ops.ops._buffers import new_buffer
 from unihead_ops.ops._levels import to_levels, to_tokens
 from unihead_ops.ops._tensors import autocast
 from unihead_ops.ops.deform_conv import cpu, cuda, onnx, reference
@@ -91,10 +93,17 @@ def deform_conv_levels(
     return _forward(input, offset, mask, weight, bias, sizes, *window, False)
 
 
-def _new_output(input: Tensor, offset: Tensor, weight: Tensor, channels_first: bool) -> Tensor:
+def _new_output(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    channels_first: bool,
+    allocate: Callable[..., Tensor] = Tensor.new_empty,
+) -> Tensor:
     batch, pixels, channels = input.shape[0], offset.shape[1], weight.shape[0]
     strides = (1, pixels) if channels_first else (channels, 1)
-    return input.new_empty_strided((batch, pixels, channels), (pixels * channels, *strides))
+    output = allocate(input, (batch, pixels, channels))
+    return output.as_strided_(output.shape, (pixels * channels, *strides))
 
 
 @torch.library.custom_op("unihead_ops::deform_conv", mutates_args=())
@@ -110,7 +119,7 @@ def _forward(
     dilation: list[int],
     channels_first: bool,
 ) -> Tensor:
-    output = _new_output(input, offset, weight, channels_first)
+    output = _new_output(input, offset, weight, channels_first, new_buffer)
     if output.numel() > 0:
         geometry = Geometry.of(input, offset, weight, sizes, stride, padding, dilation)
         backend = backend_for(input)

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unihead_ops.ops._kernels import Tensors, new_buffer, run_kernel
+from unihead_ops.ops._buffers import new_buffer
+from unihead_ops.ops._kernels import Tensors, run_kernel
 from unihead_ops.ops._levels import level_tokens
 from unihead_ops.ops._tensors import wide_type
 

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import register_flop_formula
 from unihead_ops._runtime import runs_fused
 from unihead_ops.ops._attention import check_sizes, launch_code, register_backward
 from unihead_ops.ops._autograd import fake_gradients, finish_gradients
+from unihead_ops.ops._buffers import new_buffer
 from unihead_ops.ops._checks import check_floats, check_shape
-from unihead_ops.ops._kernels import new_buffer
 from unihead_ops.ops._levels import MAX_LEVELS, level_shapes, level_tokens
 from unihead_ops.ops._tensors import autocast, cast, dense, dense_rows, wide_type
 from unihead_ops.ops.dual_axial_attention import reference

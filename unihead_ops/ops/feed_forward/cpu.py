@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from unihead_ops._runtime import backend_for
-from unihead_ops.ops._kernels import new_buffer
+from unihead_ops.ops._buffers import new_buffer
 from unihead_ops.ops._tensors import dense
 from unihead_ops.ops.feed_forward.problem import Kept, Layers, new_kept
 

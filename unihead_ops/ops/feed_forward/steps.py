@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from unihead_ops.ops._kernels import new_buffer, run_kernel
+from unihead_ops.ops._buffers import new_buffer
+from unihead_ops.ops._kernels import run_kernel
 from unihead_ops.ops._tensors import wide_type
 from unihead_ops.ops.feed_forward.problem import Kept, Layers
 from unihead_ops.ops.layer_norm import launch as layer_norm
@@ -15,7 +16,9 @@ _PART_ROWS = 64
 def forward(
     input: Tensor, branch: Tensor, layers: Layers, eps: float, keep: bool
 ) -> tuple[Tensor, Kept | None]:
-    flat = layer_norm.forward(input.flatten(0, 1), branch.flatten(0, 1), eps, centre=0.0)
+    flat = layer_norm.forward(
+        input.flatten(0, 1), branch.flatten(0, 1), eps, centre=0.0, with_total=True
+    )
     output, normal, inverse_deviation = (x.unflatten(0, input.shape[:2]) for x in flat)
     streams, width = layers.expand_bias.shape
     kept = new_buffer(input, (streams, len(input) if keep else 0, width))

@@ -2,15 +2,16 @@
 
 from torch import Tensor
 
-from unihead_ops.ops._kernels import new_buffer, run_kernel
+from unihead_ops.ops._buffers import new_buffer
+from unihead_ops.ops._kernels import run_kernel
 from unihead_ops.ops._tensors import wide_type
 
 
 def forward(
-    input: Tensor, branch: Tensor | None, eps: float, centre: float
+    input: Tensor, branch: Tensor | None, eps: float, centre: float, with_total: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The sum, which is empty without a `branch`, its norm, and each row's inverse deviation."""
-    total = input.new_empty(0) if branch is None else new_buffer(input, input.shape)
+    """The sum, which is empty unless `with_total`, its norm, and each row's inverse deviation."""
+    total = new_buffer(input, input.shape if with_total else (0,))
     normal = new_buffer(input, input.shape)
     inverse_deviation = input.new_empty(input.shape[0], dtype=wide_type(input))
     run_kernel(
@@ -19,7 +20,7 @@ def forward(
         tokens={"input": input, "branch": branch},
         tables={},
         outputs={
-            "total": None if branch is None else total,
+            "total": total if with_total else None,
             "normal": normal,
             "inverse_deviation": inverse_deviation,
         },

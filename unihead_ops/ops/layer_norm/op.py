@@ -25,8 +25,10 @@ def add_layer_norm(
     if not runs_fused(input, needs="triton"):
         return reference.add_layer_norm(input, branch, eps=eps, centre=centre)
     rows = input.flatten(0, -2), None if branch is None else branch.flatten(0, -2)
-    total, normal, _ = _forward(*rows, eps, centre)
-    return input if branch is None else total.view(input.shape), normal.view(input.shape)
+    # Through a copy of `input`, both gradients come to the kernel, which adds them for less.
+    with_total = branch is not None or (torch.is_grad_enabled() and input.requires_grad)
+    total, normal, _ = _forward(*rows, eps, centre, with_total)
+    return total.view(input.shape) if with_total else input, normal.view(input.shape)
 
 
 _forward = torch.library.custom_op("unihead_ops::layer_norm", launch.forward, mutates_args=())
@@ -36,8 +38,8 @@ _backward = torch.library.custom_op(
 
 
 @_forward.register_fake
-def _fake_forward(input: Tensor, branch: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    total = input.new_empty(0 if branch is None else input.shape)
+def _fake_forward(input: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    total = input.new_empty(input.shape if rest[-1] else 0)
     inverse_deviation = input.new_empty(input.shape[0], dtype=wide_type(input))
     return total, input.new_empty(input.shape), inverse_deviation
 
@@ -48,7 +50,7 @@ def _fake_backward(grad_total: Any, grad_normal: Any, normal: Tensor, *_: Any) -
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _, branch, _, ctx.centre = inputs
+    _, branch, _, ctx.centre, ctx.with_total = inputs
     _, normal, inverse_deviation = output
     ctx.has_branch = branch is not None
     ctx.save_for_backward(normal, inverse_deviation)
@@ -59,10 +61,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(
     ctx: Any, grad_total: Tensor | None, grad_normal: Tensor | None, _: Any
 ) -> tuple[Tensor | None, ...]:
-    grad = grad_total if ctx.has_branch else None
+    grad = grad_total if ctx.with_total else None
     if grad_normal is not None:
         grad = _backward(grad, grad_normal, *ctx.saved_tensors, ctx.centre)
-    return grad, grad if ctx.has_branch else None, None, None
+    return grad, grad if ctx.has_branch else None, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -66,6 +66,7 @@ def _layer_norm_forward(
     x = tl.load(input + offsets, inside, 0.0).to(tl.float32)
     if branch is not None:
         x += tl.load(branch + offsets, inside, 0.0).to(tl.float32)
+    if total is not None:
         store(total + offsets, x, inside)
     deviation = tl.where(inside, x - tl.sum(x, 1)[:, None] / CHANNELS, 0.0)
     inverse = tl.rsqrt(tl.sum(deviation * deviation, 1) / CHANNELS + eps)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from unihead_ops.ops._kernels import new_buffer
+from unihead_ops.ops._buffers import new_buffer
 from unihead_ops.ops._levels import level_tokens
 from unihead_ops.ops._tensors import dense, wide_type
 from unihead_ops.ops.linear.products import outer_products, project, row_chunks

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unihead_ops._runtime import backend_for
-from unihead_ops.ops._kernels import new_buffer
+from unihead_ops.ops._buffers import new_buffer
 from unihead_ops.ops._tensors import dense, dense_rows, wide_type
 
 CHUNK_ROWS = 1024
