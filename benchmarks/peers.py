@@ -30,6 +30,7 @@ DISTRIBUTIONS = (
     "transformers",
     "mmdet",
     "pycocotools",
+    "faster-coco-eval",
 )
 
 

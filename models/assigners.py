@@ -74,19 +74,19 @@ def assign_max_iou(candidates: Tensor, valid: Tensor, objects: Objects) -> Assig
     """
     best_iou = torch.zeros_like(valid, dtype=torch.float32)
     best = torch.zeros_like(valid, dtype=torch.int64)
-    taken = torch.full_like(best, -1)
-    numbers = torch.arange(objects.labels.shape[1], dtype=torch.int32, device=valid.device)
+    taken = torch.zeros_like(best_iou)  # By which object, counting from 1.
+    numbers = torch.arange(1.0, objects.labels.shape[1] + 1, device=valid.device)
     for chunk in objects.chunks(valid.shape[1]):
         iou = box_ops.iou(objects.boxes[:, chunk, None], candidates.unsqueeze(-3))
-        iou *= objects.present[:, chunk, None] & valid[:, None]
+        iou.mul_(objects.present[:, chunk, None].float()).mul_(valid[:, None].float())
         chunk_iou, chunk_best = iou.max(1)
         best = torch.where(chunk_iou > best_iou, chunk_best + chunk.start, best)
         best_iou = torch.maximum(best_iou, chunk_iou)
         # An object that touches no candidate takes none, though all of them tie at zero.
         top = iou.amax(2, keepdim=True)
-        ties = iou == top.where(top > 0, -1)
-        taken = torch.maximum(taken, torch.where(ties, numbers[chunk, None], -1).amax(1))
-    owner = torch.where(taken >= 0, taken, best.where(best_iou >= 0.5, -1))
+        ties = iou.eq_(top.where(top > 0, -1))  # As floats, which a CPU handles fastest.
+        taken = torch.maximum(taken, ties.mul_(numbers[chunk, None]).amax(1))
+    owner = torch.where(taken > 0, taken.long() - 1, best.where(best_iou >= 0.5, -1))
     return Assignment.from_owners(owner, objects, valid & ((owner >= 0) | (best_iou < 0.4)))
 
 

@@ -1,7 +1,10 @@
 """Reading and writing whole files, with errors that name them."""
 
+import gc
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -52,3 +55,15 @@ def write_bytes(path: Path, contents: bytes | memoryview) -> None:
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:
     """Write `value` as a JSON file, in one step."""
     write_bytes(path, f"{json.dumps(value, indent=indent)}\n".encode())
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """For reading a large file. The collector would walk its millions of objects, and free none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -6,13 +6,18 @@
 namespace unihead::cpu {
 namespace {
 
-template <class T>
-__attribute__((flatten)) void transpose_square(const T* from, int64_t from_stride, T* to,
-                                               int64_t to_stride) {
-  Vec<T> rows[kLanes<T>];
-  unroll<kLanes<T>>([&](auto row) { rows[row] = load(from + row * from_stride); });
-  transpose(rows);
-  unroll<kLanes<T>>([&](auto row) { store(to + row * to_stride, rows[row]); });
+// `rows` and `columns` are those of `to`, and at most a vector's lanes.
+template <class T, class Count>
+__attribute__((flatten)) void transpose_square(Count rows, Count columns, const T* from,
+                                               int64_t from_stride, T* to, int64_t to_stride) {
+  Vec<T> lines[kLanes<T>];
+  unroll<kLanes<T>>([&](auto line) {
+    lines[line] = line < columns ? load(from + line * from_stride, rows) : Vec<T>{};
+  });
+  transpose(lines);
+  unroll<kLanes<T>>([&](auto line) {
+    if (line < rows) store(to + line * to_stride, lines[line], columns);
+  });
 }
 
 struct CopyParams {
@@ -49,6 +54,9 @@ void copy_matrix(int64_t rows, int64_t columns, Strided<const T> from, Strided<T
     std::swap(from.row_stride, from.column_stride);
     std::swap(to.row_stride, to.column_stride);
   }
+  const int tall = std::min(rows, kSide), wide = std::min(columns, kSide);
+  // Only AVX-512 loads and stores part of a vector as cheaply as all of it.
+  constexpr int kWorthASquare = kSide * kSide / (kVectorBytes == 64 ? 4 : 1);
   if (to.column_stride == 1 && from.column_stride == 1) {
     for (int64_t row = 0; row < rows; ++row) {
       for_each_vector<T>(columns, [&](int64_t column, auto lanes) {
@@ -56,16 +64,20 @@ void copy_matrix(int64_t rows, int64_t columns, Strided<const T> from, Strided<T
         store(to.data + row * to.row_stride + column, vector, lanes);
       });
     }
-  } else if (to.column_stride == 1 && from.row_stride == 1 && std::min(rows, columns) >= kSide) {
+  } else if (to.column_stride == 1 && from.row_stride == 1 && tall * wide >= kWorthASquare) {
     // The last square along an axis overlaps the one before, so there is no remainder.
-    for (int64_t next_row = 0; next_row < rows; next_row += kSide) {
-      const int64_t row = std::min(next_row, rows - kSide);
-      for (int64_t next_column = 0; next_column < columns; next_column += kSide) {
-        const int64_t column = std::min(next_column, columns - kSide);
-        transpose_square(from.data + column * from.column_stride + row, from.column_stride,
-                         to.data + row * to.row_stride + column, to.row_stride);
+    const auto cover = [&](auto square_rows, auto square_columns) {
+      for (int64_t next_row = 0; next_row < rows; next_row += kSide) {
+        const int64_t row = std::min(next_row, rows - tall);
+        for (int64_t next_column = 0; next_column < columns; next_column += kSide) {
+          const int64_t column = std::min(next_column, columns - wide);
+          transpose_square(square_rows, square_columns, from.from(row, column).data,
+                           from.column_stride, to.from(row, column).data, to.row_stride);
+        }
       }
-    }
+    };
+    constexpr std::integral_constant<int, kSide> kWhole;
+    tall == kSide && wide == kSide ? cover(kWhole, kWhole) : cover(tall, wide);
   } else {
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t column = 0; column < columns; ++column) {

@@ -38,7 +38,8 @@ class DataGradients {
       : p_(p),
         sizes_(p),
         wants_slopes_(p.grad_offset || p.grad_mask),
-        width_(block_width(64, sizes_.channels, sizes_.batch, context.threads)),
+        is_narrow_(sizes_.taps_at_once > 1),
+        width_(is_narrow_ ? std::max<int64_t>(1, sizes_.channels) : block_width(64, sizes_.channels, sizes_.batch, context.threads)),
         blocks_(ceil_div(sizes_.channels, width_)),
         weights_(blocks_ * p.taps() * sizes_.group_outputs * width_),
         slopes_(wants_slopes_
@@ -69,8 +70,10 @@ class DataGradients {
 
   Range channels_of(int64_t block) const { return Range::block(block, width_, sizes_.channels); }
 
-  T* weights_of(int64_t block, int tap) const {
-    return &weights_[(block * p_.taps() + tap) * sizes_.group_outputs * width_];
+  int64_t tap_stride() const { return is_narrow_ ? width_ : sizes_.group_outputs * width_; }
+  int64_t output_stride() const { return is_narrow_ ? p_.taps() * width_ : width_; }
+  T* weights_of(int64_t block, int64_t tap) const {
+    return &weights_[block * p_.taps() * sizes_.group_outputs * width_ + tap * tap_stride()];
   }
 
   // Blocks and offset groups both rise with the channel, so their sum names their overlap.
@@ -82,10 +85,13 @@ class DataGradients {
   void pack_weights(int64_t block) {
     const Range channels = channels_of(block);
     channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
-      for (int tap = 0; tap < p_.taps(); ++tap) {
-        copy_matrix<T>(sizes_.group_outputs, part.size(),
-                       weight_matrix<const T>(p_, p_.weight, group, tap, part.begin),
-                       {weights_of(block, tap) + (part.begin - channels.begin), width_, 1});
+      // In either layout, one output's weights are a matrix of taps × channels.
+      const int64_t tap_step = p_.weight.stride[1] == 1 ? sizes_.group_channels : 1;
+      const Strided<const T> from = weight_matrix<const T>(p_, p_.weight, group, 0, part.begin);
+      T* to = weights_of(block, 0) + (part.begin - channels.begin);
+      for (int64_t output = 0; output < sizes_.group_outputs; ++output) {
+        copy_matrix<T>(p_.taps(), part.size(), {from.row(output), tap_step, from.column_stride},
+                       {to + output * output_stride(), tap_stride(), 1});
       }
     });
   }
@@ -98,10 +104,15 @@ class DataGradients {
     Range{0, sizes_.pixels}.for_each_group(kTilePixels, [&](int64_t, Range pixels) {
       const PixelTile<T> tile(p_, image, pixels);
       for (int tap = 0; tap < p_.taps(); ++tap) {
-        multiply(image, pixels, block, tap, grad_samples);
+        const int64_t place = tap % sizes_.taps_at_once;
+        if (place == 0) {
+          const Range taps = Range::block(tap / sizes_.taps_at_once, sizes_.taps_at_once, p_.taps());
+          multiply(image, pixels, block, taps, grad_samples);
+        }
+        const T* of_tap = grad_samples + place * channels.size();
         channels.for_each_group(sizes_.offset_group_channels, [&](int64_t group, Range run) {
           tile.for_each_sample(group, tap, [&](int index, const Sample& sample) {
-            const T* gradient = grad_samples + index * kTileStride + (run.begin - channels.begin);
+            const T* gradient = of_tap + index * kTileStride + (run.begin - channels.begin);
             if (p_.grad_input) spread(tile, sample, run, gradient);
             if (wants_slopes_) {
               slopes_of(block, group, image, tap)[pixels.begin + index] =
@@ -113,23 +124,23 @@ class DataGradients {
     });
   }
 
-  void multiply(int64_t image, Range pixels, int64_t block, int tap, T* grad_samples) const {
+  void multiply(int64_t image, Range pixels, int64_t block, Range taps, T* grad_samples) const {
     const Range channels = channels_of(block);
     if (sizes_.is_depthwise()) {
       return multiply_elements<T>(
           pixels.size(), channels.size(),
           {p_.grad_output.at<T>(image, pixels.begin, channels.begin), p_.grad_output.stride[1], 1},
-          {weights_of(block, tap), 0, 1}, {grad_samples, kTileStride, 1}, /*accumulate=*/false);
+          {weights_of(block, taps.begin), 0, 1}, {grad_samples, kTileStride, 1}, /*accumulate=*/false);
     }
     channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
       matmul<T>({.rows = pixels.size(),
-                 .columns = part.size(),
+                 .columns = taps.size() * part.size(),
                  .depth = sizes_.group_outputs,
                  .a = p_.grad_output.at<T>(image, pixels.begin, group * sizes_.group_outputs),
                  .a_row_stride = p_.grad_output.stride[1],
                  .a_depth_stride = 1,
-                 .b = weights_of(block, tap) + (part.begin - channels.begin),
-                 .b_stride = width_,
+                 .b = weights_of(block, taps.begin) + (part.begin - channels.begin),
+                 .b_stride = output_stride(),
                  .c = grad_samples + (part.begin - channels.begin),
                  .c_stride = kTileStride,
                  .accumulate = false});
@@ -142,8 +153,8 @@ class DataGradients {
       T* to = tile.template corner<T>(p_.grad_input, sample, corner, run.begin, nullptr);
       if (!to) return;
       const T share = sample.gain * sample.bilinear.weight(corner);
-      if (run.size() <
-          4) {  // Neighbouring corners' vectors would overlap, and wait for each other.
+      // Neighbouring corners' vectors would overlap, and wait for each other.
+      if (run.size() < 4) {
         for (int64_t at = 0; at < run.size(); ++at) to[at] += share * gradient[at];
         return;
       }
@@ -197,9 +208,10 @@ class DataGradients {
 
   const DeformConvParams& p_;
   const ConvSizes sizes_;
-  const bool wants_slopes_;
+  const bool wants_slopes_, is_narrow_;
   const int64_t width_, blocks_;
-  Scratch<T> weights_;      // (block, tap, a group's outputs, width)
+  // (block, tap, a group's outputs, width), or with the middle two exchanged if narrow.
+  Scratch<T> weights_;
   Scratch<Slopes> slopes_;  // (overlap of a block and an offset group, image, tap, pixel)
 };
 
@@ -213,19 +225,20 @@ class WeightGradientWorker {
         samples_(kTilePixels * kTileStride),
         sums_(sizes_.group_outputs * kTileStride) {}
 
-  void compute(int tap, Range channels) {
+  void compute(Range taps, Range channels) {
     std::fill_n(sums_.data(), sizes_.group_outputs * kTileStride, T(0));
     for (int64_t image = 0; image < sizes_.batch; ++image) {
       Range{0, sizes_.pixels}.for_each_group(kTilePixels, [&](int64_t, Range pixels) {
-        PixelTile<T>(p_, image, pixels).gather(tap, channels, samples_.data());
-        add_tile(p_.grad_output.at<T>(image, pixels.begin), pixels.size(), channels);
+        PixelTile<T>(p_, image, pixels).gather(taps, channels, samples_.data());
+        add_tile(p_.grad_output.at<T>(image, pixels.begin), pixels.size(), taps.size(), channels);
       });
     }
     channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
-      const Strided<T> sums = sums_from(part.begin - channels.begin);
-      copy_matrix<T>(sizes_.group_outputs, part.size(),
-                     {sums.data, sums.row_stride, sums.column_stride},
-                     weight_matrix<T>(p_, p_.grad_weight, group, tap, part.begin));
+      for (int tap = taps.begin; tap < taps.end; ++tap) {
+        copy_matrix<T>(sizes_.group_outputs, part.size(),
+                       sums_from((tap - taps.begin) * channels.size() + part.begin - channels.begin),
+                       weight_matrix<T>(p_, p_.grad_weight, group, tap, part.begin));
+      }
     });
   }
 
@@ -236,7 +249,7 @@ class WeightGradientWorker {
     return {&sums_[channel], kTileStride, 1};
   }
 
-  void add_tile(const T* gradient, int64_t pixels, Range channels) const {
+  void add_tile(const T* gradient, int64_t pixels, int64_t taps, Range channels) const {
     const int64_t stride = p_.grad_output.stride[1], outputs = sizes_.group_outputs;
     if (sizes_.is_depthwise()) {
       return multiply_elements<T>(pixels, channels.size(), {gradient + channels.begin, stride, 1},
@@ -248,10 +261,10 @@ class WeightGradientWorker {
               *samples = &samples_[part.begin - channels.begin];
       T* sums = sums_from(part.begin - channels.begin).data;
       if (across_outputs_) {
-        matmul<T>({part.size(), outputs, pixels, samples, 1, kTileStride, of_group, stride, sums,
+        matmul<T>({taps * part.size(), outputs, pixels, samples, 1, kTileStride, of_group, stride, sums,
                    outputs, true});
       } else {
-        matmul<T>({outputs, part.size(), pixels, of_group, 1, stride, samples, kTileStride, sums,
+        matmul<T>({outputs, taps * part.size(), pixels, of_group, 1, stride, samples, kTileStride, sums,
                    kTileStride, true});
       }
     });
@@ -268,10 +281,12 @@ void weight_gradient(const DeformConvParams& p, const Context& context) {
   const int64_t channels = p.input.size[2];
   // Several tasks for each thread, since a single extra one would leave the others waiting.
   const int64_t width = block_width(kMaxBlockChannels, channels, p.taps(), 4 * context.threads);
-  parallel_workers(context, ceil_div(channels, width) * p.taps(), [&] {
+  const int64_t taps = std::min<int64_t>(ConvSizes(p).taps_at_once, ceil_div(p.taps(), context.threads));
+  const int64_t runs = ceil_div(p.taps(), taps);
+  parallel_workers(context, ceil_div(channels, width) * runs, [&] {
     return [&, worker = WeightGradientWorker<T>(p)](int64_t task) mutable {
-      worker.compute(static_cast<int>(task % p.taps()),
-                     Range::block(task / p.taps(), width, channels));
+      worker.compute(Range::block(task % runs, taps, p.taps()),
+                     Range::block(task / runs, width, channels));
     };
   });
 }

@@ -6,6 +6,7 @@
 // as the register tile.
 #include "cpu/copy.h"
 #include "cpu/parallel.h"
+#include "deform_conv/cpu_few_pixels.h"
 #include "deform_conv/cpu_tile.h"
 
 namespace unihead::cpu {
@@ -28,11 +29,15 @@ class WeightPanels {
                      {data_.data(), sizes.channels, 1});
       return;
     }
-    parallel_for(context, p.groups * per_group, [&](int64_t panel) {
+    constexpr int64_t kTaskRows = 1024;
+    const int64_t parts = ceil_div(depth_, kTaskRows);
+    parallel_for(context, p.groups * per_group * parts, [&](int64_t task) {
+      const int64_t panel = task / parts;
+      const Range rows = Range::block(task % parts, kTaskRows, depth_);
       const Range outputs = Range::block(panel % per_group, width, sizes.group_outputs);
       const T* from = p.weight.at<T>(panel / per_group * sizes.group_outputs + outputs.begin);
-      copy_matrix<T>(depth_, outputs.size(), {from, 1, p.weight.stride[0]},
-                     {&data_[panel * depth_ * width], width, 1});
+      copy_matrix<T>(rows.size(), outputs.size(), {from + rows.begin, 1, p.weight.stride[0]},
+                     {&data_[(panel * depth_ + rows.begin) * width], width, 1});
     });
   }
 
@@ -73,10 +78,10 @@ class ForwardWorker {
     const PixelTile<T> tile(p_, image, pixels);
     // Taps are the inner loop, since they read the same neighbourhood of the same channels.
     Range{0, sizes_.channels}.for_each_group(kMaxBlockChannels, [&](int64_t, Range block) {
-      for (int tap = 0; tap < p_.taps(); ++tap) {
-        tile.gather(tap, block, samples_.data());
-        multiply(tap, block, pixels.size());
-      }
+      Range{0, p_.taps()}.for_each_block(sizes_.taps_at_once, [&](Range taps) {
+        tile.gather(taps, block, samples_.data());
+        multiply(taps, block, pixels.size());
+      });
     });
     copy_matrix<T>(
         pixels.size(), sizes_.outputs, {sums_.data(), sums_stride_, 1},
@@ -84,7 +89,8 @@ class ForwardWorker {
   }
 
  private:
-  void multiply(int tap, Range block, int64_t pixels) {
+  void multiply(Range taps, Range block, int64_t pixels) {
+    const int tap = static_cast<int>(taps.begin);
     if (sizes_.is_depthwise()) {
       return multiply_elements<T>(pixels, block.size(), {samples_.data(), kTileStride, 1},
                                   {panels_.data() + tap * sizes_.channels + block.begin, 0, 1},
@@ -96,7 +102,7 @@ class ForwardWorker {
         matmul<T>(
             {.rows = pixels,
              .columns = outputs.size(),
-             .depth = channels.size(),
+             .depth = taps.size() * channels.size(),
              .a = &samples_[channels.begin - block.begin],
              .a_row_stride = kTileStride,
              .a_depth_stride = 1,
@@ -126,6 +132,7 @@ void forward(const DeformConvParams& p, const Context& context) {
   const int64_t tiles = ceil_div(sizes.pixels, tile_pixels);
 
   with_real_type(p.input.dtype, [&]<class T>(T) {
+    if (FewPixels<T>::suits(sizes, p.taps())) return FewPixels<T>(p).convolve(context);
     const WeightPanels<T> panels(p, sizes, context);
     parallel_workers(context, sizes.batch * tiles, [&] {
       return [&, worker = ForwardWorker<T>(p, panels)](int64_t task) mutable {

@@ -19,6 +19,8 @@ inline constexpr int kMaxBlockChannels = 128;
 // A tile's rows lie this far apart. The odd number of cache lines spreads them over the L1 sets.
 inline constexpr int kTileStride = kMaxBlockChannels + 16;
 
+inline constexpr int kNarrow = 16;  // Also _NARROW in unihead_ops/ops/deform_conv/cpu.py.
+
 struct ConvSizes {
   explicit ConvSizes(const DeformConvParams& p)
       : batch(p.input.size[0]),
@@ -27,12 +29,18 @@ struct ConvSizes {
         group_channels(channels / p.groups),
         offset_group_channels(channels / p.offset_groups),
         outputs(p.weight.size[0]),
-        group_outputs(outputs / p.groups) {}
+        group_outputs(outputs / p.groups),
+        taps_at_once(p.groups == 1 && channels <= kNarrow && !is_depthwise() &&
+                             p.weight.stride[1] == 1
+                         ? kMaxBlockChannels / std::max<int64_t>(1, channels)
+                         : 1) {}
 
   // Then a product by the weights goes channel by channel, and needs no matrix.
   bool is_depthwise() const { return group_channels == 1 && group_outputs == 1; }
 
   int64_t batch, pixels, channels, group_channels, offset_group_channels, outputs, group_outputs;
+  // Few channels would make a poor product, so several taps then lie side by side in a tile.
+  int64_t taps_at_once;
 };
 
 // c = a · b element by element, added to c if `accumulate`. Rows are contiguous. With a row stride
@@ -134,6 +142,13 @@ class PixelTile {
         });
       });
     });
+  }
+
+  // Several taps, side by side.
+  void gather(Range taps, Range channels, T* tile) const {
+    for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+      gather(static_cast<int>(tap), channels, tile + (tap - taps.begin) * channels.size());
+    }
   }
 
   alignas(64) static constexpr T kZeros[kMaxBlockChannels] = {};

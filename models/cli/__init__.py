@@ -10,7 +10,16 @@ from importlib.util import find_spec
 
 from unihead_models.errors import UserError
 
-_EXTRA = ("lightning", "matplotlib", "pycocotools", "safetensors", "scipy", "timm", "typer")
+_EXTRA = (
+    "faster_coco_eval",
+    "lightning",
+    "matplotlib",
+    "pycocotools",
+    "safetensors",
+    "scipy",
+    "timm",
+    "typer",
+)
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
 

@@ -1,10 +1,9 @@
 """The reader of COCO annotation files."""
 
-import gc
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from itertools import repeat
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -28,20 +27,19 @@ Entry = dict[str, Any]
 
 def read_coco(file: Path, likely: Sequence[Path], others: Sequence[Path] = ()) -> Split:
     """Read `file`, whose images lie in one of the `likely` folders, or else in one of `others`."""
-    with _no_garbage_collection():
-        document = read_json(file)
-        if not isinstance(document, dict) or not {"images", "categories"} <= document.keys():
-            raise UserError(f'{file} is not a COCO data set: it needs "images" and "categories".')
-        classes, categories = _read_categories(file, document["categories"])
-        finder, notes = _choose_folder(document["images"], likely, others)
-        images = _read_images(file, document["images"], finder)
-        label_of = {id_key(category): label for category, label in categories}
-        used = _add_objects(file, document.get("annotations") or [], images, label_of)
-        # Where categories share a name, results files get the id that the objects use.
-        categories.sort(key=lambda category: id_key(category[0]) not in used)
-        # By file, so that the order depends neither on the ids nor on how they are listed.
-        ordered = sorted(images.values(), key=lambda image: image.file)
-        return Split("COCO", classes, categories, ordered, notes)
+    document = read_json(file)
+    if not isinstance(document, dict) or not {"images", "categories"} <= document.keys():
+        raise UserError(f'{file} is not a COCO data set: it needs "images" and "categories".')
+    classes, categories = _read_categories(file, document["categories"])
+    finder, notes = _choose_folder(document["images"], likely, others)
+    images = _read_images(file, document["images"], finder)
+    label_of = {id_key(category): label for category, label in categories}
+    used = _add_objects(file, document.get("annotations") or [], images, label_of)
+    # Where categories share a name, results files get the id that the objects use.
+    categories.sort(key=lambda category: id_key(category[0]) not in used)
+    # By file, so that the order depends neither on the ids nor on how they are listed.
+    ordered = sorted(images.values(), key=lambda image: image.file)
+    return Split("COCO", classes, categories, ordered, notes)
 
 
 def for_each_entry(file: Path, section: str, entries: Any, read: Callable[[Entry], None]) -> None:
@@ -72,7 +70,7 @@ def read_box(bbox: Any) -> tuple[float, float, float, float]:
     """Turn COCO's corner and size into two corners."""
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise ValueError(f"its bbox is {bbox!r}, not [x, y, width, height]")
-    x, y, width, height = [number(value, "bbox") for value in bbox]
+    x, y, width, height = map(number, bbox, repeat("bbox"))
     return x, y, x + width, y + height
 
 
@@ -161,15 +159,3 @@ def _add_objects(
 
     for_each_entry(file, "annotations", entries, read)
     return set(map(id_key, used))
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """The collector would walk millions of new containers again and again, and free none."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

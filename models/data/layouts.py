@@ -18,6 +18,7 @@ from unihead_models.data.images import (
 from unihead_models.data.records import Split
 from unihead_models.data.voc import VocPart, VocReader
 from unihead_models.errors import UserError
+from unihead_models.files import no_garbage_collection
 
 WHOLE = "all"  # The one split of a data set that names none.
 REST = "four fifths of "  # Begins the name of what is left of a split after holding out.
@@ -51,6 +52,7 @@ class Layout:
                 return matches[0]
         return None
 
+    @no_garbage_collection()
     def load(self, split: str) -> DetectionDataset:
         """Open a split. A missing "train" or "val" is that side of the held-out fifth."""
         if name := self.resolve(split):
@@ -60,6 +62,7 @@ class Layout:
         train, val = self.load_for_training()
         return train if split == "train" else val
 
+    @no_garbage_collection()
     def load_for_training(
         self, train_split: str | None = None, val_split: str | None = None
     ) -> tuple[DetectionDataset, DetectionDataset]:

@@ -58,6 +58,8 @@ class Split:
 
 def id_key(value: Id) -> str:
     """Return one spelling for an id, so that 7, 7.0 and "7" are the same."""
+    if type(value) is int:
+        return str(value)
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     if not isinstance(value, int | str):

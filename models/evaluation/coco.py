@@ -1,20 +1,17 @@
-"""COCO's average precision, through pycocotools.
+"""COCO's average precision, through faster-coco-eval, which gives pycocotools' figures from C++.
 
-pycocotools is given fresh ids that count from 1. It takes an annotation id of 0 for "unmatched",
-and keeps only one annotation of each id, so a file's own ids could silently lower the score.
+It is given fresh ids that count from 1. Both libraries take an annotation id of 0 for "unmatched",
+and keep only one annotation of each id, so a file's own ids could silently lower the score.
 """
 
-import io
 import math
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from faster_coco_eval import COCO, COCOeval_faster
 from pycocotools import mask as mask_utils
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.inference import Detections
@@ -27,7 +24,7 @@ _SIZES = "sml"
 
 @dataclass(frozen=True)
 class CocoScores:
-    """pycocotools' tables, in which -1 marks a class and size with no objects."""
+    """COCO's tables, in which -1 marks a class and size with no objects."""
 
     precision: np.ndarray  # (IoU, recall, class, size, detection limit)
     recall: np.ndarray  # (IoU, class, size, detection limit)
@@ -57,14 +54,13 @@ def score_coco(
     dataset: DetectionDataset, found: Sequence[Detections], kind: Kind, by_size: bool = True
 ) -> CocoScores:
     """Score each image's detections. Without `by_size` it does a quarter of the work."""
-    with redirect_stdout(io.StringIO()):  # pycocotools prints its progress.
-        truth = _index(dataset, _objects(dataset, kind))
-        evaluator = COCOeval(truth, _index(dataset, _detections(found, kind)), kind)
-        if not by_size:
-            evaluator.params.areaRng = evaluator.params.areaRng[:1]
-            evaluator.params.maxDets = evaluator.params.maxDets[-1:]
-        evaluator.evaluate()
-        evaluator.accumulate()
+    truth = _index(dataset, _objects(dataset, kind))
+    evaluator = COCOeval_faster(truth, _index(dataset, _detections(found, kind)), kind)
+    if not by_size:
+        evaluator.params.areaRng = evaluator.params.areaRng[:1]
+        evaluator.params.maxDets = evaluator.params.maxDets[-1:]
+    evaluator.evaluate()
+    evaluator.accumulate()
     return CocoScores(evaluator.eval["precision"], evaluator.eval["recall"])
 
 
@@ -112,7 +108,7 @@ def _area(dataset: DetectionDataset, row: int, bbox: list[float]) -> float:
     if dataset.difficult[row]:
         return -1  # Outside every size range, so neither finding nor missing it counts.
     if not math.isnan(dataset.areas[row]):
-        return dataset.areas[row]
+        return float(dataset.areas[row])
     return float(mask_utils.area(dataset.mask(row))) if dataset.has_masks else bbox[2] * bbox[3]
 
 

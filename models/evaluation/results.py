@@ -13,7 +13,7 @@ from unihead_models.data.masks import Rle, to_rle
 from unihead_models.data.records import id_key, number
 from unihead_models.errors import UserError
 from unihead_models.evaluation.coco import to_xywh
-from unihead_models.files import read_json, write_json
+from unihead_models.files import no_garbage_collection, read_json, write_json
 from unihead_models.inference import Detections
 
 
@@ -51,6 +51,7 @@ def write_results(path: Path, dataset: DetectionDataset, found: Sequence[Detecti
     write_json(path, entries)
 
 
+@no_garbage_collection()
 def read_results(path: Path, dataset: DetectionDataset) -> list[Detections]:
     """Read anyone's results file, as the detections of each of the data set's images."""
     index_of = {id_key(dataset.ids[index]): index for index in range(len(dataset))}

@@ -5,8 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.ops.cases.deform_conv import CASE, make
-from tests.ops.compare import FEATURE_TYPES, assert_accurate, assert_same, convert, run
+from tests.ops.compare import (
+    FEATURE_TYPES,
+    assert_accurate,
+    assert_same,
+    convert,
+    run,
+    using_threads,
+)
 from unihead_ops import deform_conv2d, reference, use_backend
+from unihead_ops._runtime.backend import INSTRUCTION_SETS
 
 FORMS = pytest.mark.parametrize("form", ["fused", "eager"])
 
@@ -66,6 +74,26 @@ def test_matches_torchvision(backend, shape):
     arguments = make(1, 9, 13, **shape)
     expected = run(torchvision.ops.deform_conv2d, convert(arguments, dtype=torch.float64))
     assert_same(run(deform_conv2d, convert(arguments, backend.device)), expected)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    ("size", "shape"),
+    [
+        ((3, 2, 3), {"channels": 40, "out_channels": 110, "offset_groups": 2}),
+        ((1, 9, 12), {"channels": 600, "out_channels": 510, "groups": 3, "bias": False}),
+        ((2, 9, 13), {"channels": 16, "out_channels": 5, "offset_groups": 2}),
+        ((1, 9, 13), {"channels": 7, "out_channels": 70, "kernel": (5, 5)}),
+    ],
+    ids=["few-pixels", "slabs-across-groups", "narrow", "narrow-in-two-runs"],
+)
+@pytest.mark.parametrize("backend", INSTRUCTION_SETS, indirect=True)
+def test_cpu_paths_for_few_pixels_and_few_channels(backend, size, shape, layout):
+    arguments = make(*size, **shape)
+    expected = run(torchvision.ops.deform_conv2d, convert(arguments, dtype=torch.float64))
+    arguments["weight"] = arguments["weight"].contiguous(memory_format=layout)
+    with using_threads(3):
+        assert_same(run(deform_conv2d, convert(arguments)), expected)
 
 
 def test_zero_offsets_give_a_plain_convolution(backend):

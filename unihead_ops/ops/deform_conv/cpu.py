@@ -11,6 +11,9 @@ from unihead_ops.ops._buffers import new_buffer
 from unihead_ops.ops._tensors import cast, dense, wide_type, widened
 from unihead_ops.ops.deform_conv.geometry import Geometry
 
+# Up to this many channels, the kernels take several taps at once, from channels-last weights.
+_NARROW = 16
+
 
 def forward(
     backend: Backend,
@@ -45,6 +48,11 @@ def backward(
     real = wide_type(input)
     gradients = new_gradients((input, offset, mask, weight), needs, real)
     grad_input, grad_offset, grad_mask, grad_weight = gradients
+    # A task fills one tap of many channels, so it writes them side by side.
+    by_tap = grad_weight
+    if grad_weight is not None and weight.shape[1] > _NARROW:
+        outputs, channels, *window = weight.shape
+        by_tap = new_buffer(grad_weight, (outputs, *window, channels)).permute(0, 3, 1, 2)
     backend.launch(
         "deform_conv_backward",
         **_inputs(backend, input, offset, mask, weight),
@@ -52,9 +60,13 @@ def backward(
         grad_input=grad_input,
         grad_offset=grad_offset,
         grad_mask=grad_mask,
-        grad_weight=grad_weight,
+        grad_weight=by_tap,
         **geometry._asdict(),
     )
+    if by_tap is not None and grad_weight is not None and by_tap is not grad_weight:
+        backend.launch(
+            "copy_matrices", source=by_tap.flatten(2), destination=grad_weight.flatten(2)
+        )
     return gradients
 
 
@@ -62,7 +74,9 @@ def _inputs(
     backend: Backend, input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor
 ) -> dict[str, Tensor | None]:
     real = wide_type(input)
-    if not weight.is_contiguous(memory_format=torch.channels_last):
+    if input.shape[2] <= _NARROW:
+        weight = weight.contiguous(memory_format=torch.channels_last)
+    elif not weight.is_contiguous(memory_format=torch.channels_last):
         weight = weight.contiguous()
     return {
         "input": _channels_last(backend, cast(input, real)),
