@@ -39,7 +39,8 @@ class DataGradients {
         sizes_(p),
         wants_slopes_(p.grad_offset || p.grad_mask),
         is_narrow_(sizes_.taps_at_once > 1),
-        width_(is_narrow_ ? std::max<int64_t>(1, sizes_.channels) : block_width(64, sizes_.channels, sizes_.batch, context.threads)),
+        width_(is_narrow_ ? std::max<int64_t>(1, sizes_.channels)
+                          : block_width(64, sizes_.channels, sizes_.batch, context.threads)),
         blocks_(ceil_div(sizes_.channels, width_)),
         weights_(blocks_ * p.taps() * sizes_.group_outputs * width_),
         slopes_(wants_slopes_
@@ -106,7 +107,8 @@ class DataGradients {
       for (int tap = 0; tap < p_.taps(); ++tap) {
         const int64_t place = tap % sizes_.taps_at_once;
         if (place == 0) {
-          const Range taps = Range::block(tap / sizes_.taps_at_once, sizes_.taps_at_once, p_.taps());
+          const Range taps =
+              Range::block(tap / sizes_.taps_at_once, sizes_.taps_at_once, p_.taps());
           multiply(image, pixels, block, taps, grad_samples);
         }
         const T* of_tap = grad_samples + place * channels.size();
@@ -130,7 +132,8 @@ class DataGradients {
       return multiply_elements<T>(
           pixels.size(), channels.size(),
           {p_.grad_output.at<T>(image, pixels.begin, channels.begin), p_.grad_output.stride[1], 1},
-          {weights_of(block, taps.begin), 0, 1}, {grad_samples, kTileStride, 1}, /*accumulate=*/false);
+          {weights_of(block, taps.begin), 0, 1}, {grad_samples, kTileStride, 1},
+          /*accumulate=*/false);
     }
     channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
       matmul<T>({.rows = pixels.size(),
@@ -235,9 +238,10 @@ class WeightGradientWorker {
     }
     channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
       for (int tap = taps.begin; tap < taps.end; ++tap) {
-        copy_matrix<T>(sizes_.group_outputs, part.size(),
-                       sums_from((tap - taps.begin) * channels.size() + part.begin - channels.begin),
-                       weight_matrix<T>(p_, p_.grad_weight, group, tap, part.begin));
+        copy_matrix<T>(
+            sizes_.group_outputs, part.size(),
+            sums_from((tap - taps.begin) * channels.size() + part.begin - channels.begin),
+            weight_matrix<T>(p_, p_.grad_weight, group, tap, part.begin));
       }
     });
   }
@@ -261,11 +265,11 @@ class WeightGradientWorker {
               *samples = &samples_[part.begin - channels.begin];
       T* sums = sums_from(part.begin - channels.begin).data;
       if (across_outputs_) {
-        matmul<T>({taps * part.size(), outputs, pixels, samples, 1, kTileStride, of_group, stride, sums,
-                   outputs, true});
+        matmul<T>({taps * part.size(), outputs, pixels, samples, 1, kTileStride, of_group, stride,
+                   sums, outputs, true});
       } else {
-        matmul<T>({outputs, taps * part.size(), pixels, of_group, 1, stride, samples, kTileStride, sums,
-                   kTileStride, true});
+        matmul<T>({outputs, taps * part.size(), pixels, of_group, 1, stride, samples, kTileStride,
+                   sums, kTileStride, true});
       }
     });
   }
@@ -281,7 +285,8 @@ void weight_gradient(const DeformConvParams& p, const Context& context) {
   const int64_t channels = p.input.size[2];
   // Several tasks for each thread, since a single extra one would leave the others waiting.
   const int64_t width = block_width(kMaxBlockChannels, channels, p.taps(), 4 * context.threads);
-  const int64_t taps = std::min<int64_t>(ConvSizes(p).taps_at_once, ceil_div(p.taps(), context.threads));
+  const int64_t taps =
+      std::min<int64_t>(ConvSizes(p).taps_at_once, ceil_div(p.taps(), context.threads));
   const int64_t runs = ceil_div(p.taps(), taps);
   parallel_workers(context, ceil_div(channels, width) * runs, [&] {
     return [&, worker = WeightGradientWorker<T>(p)](int64_t task) mutable {

@@ -67,7 +67,7 @@ def convolution(draw):
         draw.randint(1, 6) + 2 * (kernel[0] - 1),
         draw.randint(1, 9) + 2 * (kernel[1] - 1),
         channels=groups * offset_groups * draw.choice([1, 3, 8, 17, 32, 72][: 7 - groups]),
-        out_channels=groups * draw.choice([1, 7, 16, 70]),
+        out_channels=groups * draw.choice([1, 7, 16, 70, 150]),
         kernel=kernel,
         stride=(draw.randint(1, 3), draw.randint(1, 2)),
         padding=(draw.randint(0, 2), draw.randint(0, 2)),
@@ -128,7 +128,7 @@ def channel(draw):
 def tower(draw):
     channels, batch = draw.choice([32, 96]), draw.randint(1, 2)
     model = nn.UniHead(channels, 1, 1, stripe=draw.randint(1, 2)).train(draw.random() < 0.5)
-    sizes = [(draw.randint(1, 18), draw.randint(1, 18)) for _ in range(draw.randint(1, 3))]
+    sizes = [(draw.randint(1, 18), draw.randint(1, 18)) for _ in range(draw.randint(2, 3))]
     levels = [draw.choice(LAYOUTS)(torch.randn(batch, channels, *size)) for size in sizes]
     with torch.autocast("cpu", enabled=draw.random() < 0.3):
         class_features, box_features = model(levels)

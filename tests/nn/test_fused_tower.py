@@ -107,6 +107,14 @@ def test_folding_is_chosen_by_size():
     assert "level_outer" not in operators_run(model, pyramid([(30, 30), (1, 2)]))
 
 
+def test_one_small_level_takes_the_plain_form_on_a_cpu(monkeypatch):
+    monkeypatch.undo()
+    model = tower(num_stems=0)
+    assert operators_run(model, pyramid([(3, 4)])) == {"dual_axial_attention", "channel_attention"}
+    assert "feed_forward" in operators_run(model, pyramid([(3, 4), (2, 2)]))
+    assert "feed_forward" in operators_run(model, pyramid([(32, 32)]))
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unihead_ops._runtime import runs_fused
+from unihead_ops._runtime import backend_for, runs_fused
 from unihead_ops.nn import _folding
 from unihead_ops.nn._folding import fold_norms, stacked
 from unihead_ops.nn._layers import FeedForward, LevelBatchNorm
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from unihead_ops.nn.unihead import UniHead
 
 _STOCK_LAYERS = (nn.Conv2d, nn.LayerNorm, nn.Linear, nn.ModuleList)
+# Fusing has a fixed cost, in Python and on the weights, of about two levels of the plain form.
+CPU_FUSES_ONE_LEVEL_FROM_ELEMENTS = 1 << 16
 
 
 class _Sum(NamedTuple):
@@ -45,6 +47,8 @@ class _Sum(NamedTuple):
 def applies(module: nn.Module, levels: Sequence[Tensor]) -> bool:
     """Whether `module` can be fused, which skips the `forward` and the hooks of all its layers."""
     if not runs_fused(levels[0], needs="triton") or len(levels) > MAX_LEVELS:
+        return False
+    if len(levels) == 1 and _is_too_small(levels[0]):
         return False
     layers = list(module.children())
     norm_settings, batch_norm_settings = [], []
@@ -231,6 +235,12 @@ def _side_by_side(layers: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
 def _members(modules: nn.ModuleList) -> list[Any]:
     """The same modules, which the type checker would otherwise know only as `nn.Module`."""
     return list(modules)
+
+
+def _is_too_small(level: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not level.is_cpu or backend_for(level).is_gpu:
+        return False
+    return level.numel() < CPU_FUSES_ONE_LEVEL_FROM_ELEMENTS
 
 
 def _is_stock(layer: nn.Module) -> bool:
