@@ -40,10 +40,9 @@ def contender(
     assembly = build()
 
     def forward() -> list[Tensor]:
-        inputs = arguments
-        if torch.is_grad_enabled():
-            # Views, since PyTorch's FLOP counter cannot follow a module whose input is a leaf.
-            inputs = tree_map_only(Tensor, lambda tensor: tensor[...], inputs)
+        # PyTorch's FLOP counter cannot follow a module whose input is a leaf that wants a gradient.
+        alias = (lambda tensor: tensor[...]) if torch.is_grad_enabled() else Tensor.detach
+        inputs = tree_map_only(Tensor, alias, arguments)
         with assembly(), settings.autocast():
             return tree_leaves(module(**inputs) if isinstance(inputs, dict) else module(*inputs))
 

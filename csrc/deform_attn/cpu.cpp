@@ -25,6 +25,9 @@ class ForwardWorker {
       for (int64_t query = 0; query < queries; ++query) {
         T* output = p_.output.at<T>(image, first + query, head);
         int64_t channel = 0;
+        for (; channel + 4 * kLanes<T> <= head_size; channel += 4 * kLanes<T>) {
+          sum_samples<4>(query, channel, kLanes<T>, output);
+        }
         for (; channel + 2 * kLanes<T> <= head_size; channel += 2 * kLanes<T>) {
           sum_samples<2>(query, channel, kLanes<T>, output);
         }
@@ -38,19 +41,22 @@ class ForwardWorker {
  private:
   template <int Vectors>
   UNIHEAD_INLINE void sum_samples(int64_t query, int64_t channel, int lanes, T* output) const {
-    // A sum for each corner keeps the multiply-adds independent.
-    Vec<T> sums[Vectors][kCorners];
-    unroll<Vectors>([&](auto v) { unroll<kCorners>([&](auto c) { sums[v][c] = Vec<T>{}; }); });
+    // Up to eight sums keep the multiply-adds independent.
+    constexpr int kSums = std::min(kCorners, 8 / Vectors);
+    Vec<T> sums[Vectors][kSums];
+    unroll<Vectors>([&](auto v) { unroll<kSums>([&](auto s) { sums[v][s] = Vec<T>{}; }); });
     const int64_t first = query * block_.per_query, last = first + block_.per_query;
     for (int64_t sample = first; sample < last; ++sample) {
       unroll<kCorners>([&](auto c) {
         const T* from = block_.corner(sample, c) + channel;
         const T share = block_.share(sample, c);
-        unroll<Vectors>([&](auto v) { sums[v][c] += share * load(from + v * kLanes<T>, lanes); });
+        unroll<Vectors>(
+            [&](auto v) { sums[v][c % kSums] += share * load(from + v * kLanes<T>, lanes); });
       });
     }
     unroll<Vectors>([&](auto v) {
-      const Vec<T> total = (sums[v][0] + sums[v][1]) + (sums[v][2] + sums[v][3]);
+      Vec<T> total = sums[v][0] + sums[v][1];
+      if constexpr (kSums == 4) total += sums[v][2] + sums[v][3];
       store(output + channel + v * kLanes<T>, total, lanes);
     });
   }
@@ -69,7 +75,6 @@ class BackwardWorker {
         queries_(p.weights.size[1]),
         wants_slopes_(p.grad_locations || p.grad_weights),
         block_(p),
-
         values_(p.value, wants_slopes_ ? queries_ * block_.per_query : 0),
         grad_values_(p.grad_value, queries_ * block_.per_query),
         dots_(block_.capacity),

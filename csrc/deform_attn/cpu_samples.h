@@ -104,6 +104,10 @@ class SampleBlock {
     for (int64_t query = 0; query < queries; ++query) {
       const T* locations = p_.locations.at<T>(image, first_query + query, head);
       const T* weights = p_.weights.at<T>(image, first_query + query, head);
+      if (first_query + query + max_queries < p_.weights.size[1]) {  // Other heads lie between.
+        prefetch_run(locations + max_queries * p_.locations.stride[1], 2 * per_query);
+        prefetch_run(weights + max_queries * p_.weights.stride[1], per_query);
+      }
       if (p_.reference) {
         place_around_reference(image, first_query + query, locations, query * per_query);
         softmax(weights, &weight[query * per_query]);
@@ -152,6 +156,10 @@ class SampleBlock {
   Scratch<Bilinear<Vec<T>, Ints>> bilinear;
 
  private:
+  static void prefetch_run(const T* first, int64_t count) {
+    for (int64_t at = 0; at < count; at += 64 / sizeof(T)) prefetch(first + at);
+  }
+
   UNIHEAD_INLINE void set(int64_t index, const T* location, Placement<T> along_x,
                           Placement<T> along_y) {
     x_[index] = along_x.position(location[0]);

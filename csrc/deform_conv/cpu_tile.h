@@ -126,21 +126,10 @@ class PixelTile {
   // Writes one tap's masked samples of `channels`, a pixel to each row of kTileStride.
   void gather(int tap, Range channels, T* tile) const {
     channels.for_each_group(p_.input.size[2] / p_.offset_groups, [&](int64_t group, Range run) {
-      for_each_sample(group, tap, [&](int index, const Sample& sample) {
-        const T* from[kCorners];
-        T share[kCorners];
-        unroll<kCorners>([&](auto c) {
-          from[c] = corner(p_.input, sample, c, run.begin, kZeros);
-          share[c] = sample.gain * sample.bilinear.weight(c);
-        });
-        T* to = tile + index * kTileStride + (run.begin - channels.begin);
-        for_each_vector<T>(run.size(), [&](int64_t at, auto lanes) {
-          Vec<T> sum = share[0] * load(from[0] + at, lanes);
-          unroll<kCorners - 1>(
-              [&](auto c) { sum += share[c + 1] * load(from[c + 1] + at, lanes); });
-          store(to + at, sum, lanes);
-        });
-      });
+      T* first = tile + (run.begin - channels.begin);
+      // A whole vector would mostly straddle two cache lines, for the sake of a few lanes.
+      run.size() <= 4 ? gather_run<true>(tap, group, run, first)
+                      : gather_run<false>(tap, group, run, first);
     });
   }
 
@@ -155,6 +144,34 @@ class PixelTile {
 
  private:
   using Int = Lane<IntVec<T>>;
+
+  template <bool Scalar>
+  __attribute__((flatten)) void gather_run(int tap, int64_t group, Range run, T* tile) const {
+    const Tensor<3> input = p_.input;  // A copy, which the stores cannot be thought to change.
+    for_each_sample(group, tap, [&](int index, const Sample& sample) {
+      const T* from[kCorners];
+      T share[kCorners];
+      unroll<kCorners>([&](auto c) {
+        from[c] = corner(input, sample, c, run.begin, kZeros);
+        share[c] = sample.gain * sample.bilinear.weight(c);
+      });
+      const auto blend = [&](auto read) {
+        auto sum = share[0] * read(from[0]);
+        unroll<kCorners - 1>([&](auto c) { sum += share[c + 1] * read(from[c + 1]); });
+        return sum;
+      };
+      T* to = tile + index * kTileStride;
+      if constexpr (Scalar) {
+        unroll<4>([&](auto at) {
+          if (at < run.size()) to[at] = blend([&](const T* x) { return x[at]; });
+        });
+      } else {
+        for_each_vector<T>(run.size(), [&](int64_t at, auto lanes) {
+          store(to + at, blend([&](const T* x) { return load(x + at, lanes); }), lanes);
+        });
+      }
+    });
+  }
 
   // The pixels' values in one channel of `offset` or `mask`, from the tile's pixel `first` on.
   UNIHEAD_INLINE Vec<T> read(const Tensor<3>& map, int64_t channel, int first, int lanes) const {
