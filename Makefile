@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 IN_VENV := PATH="$(VENV)/bin:$$PATH"
 NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
+MEASURE := $(IN_VENV) python -m benchmarks --device cpu --out benchmarks/results/cpu.json
+OPERATORS := deform_conv2d ms_deform_attn dual_axial_attention channel_attention
 
 .PHONY: run test lint typecheck format build benchmark gpu-check
 
@@ -32,7 +34,9 @@ build: .venv/installed
 	$(IN_VENV) python setup.py --quiet build_ext --inplace
 
 benchmark: build
-	$(IN_VENV) python -m benchmarks --out benchmarks/results/cpu.json --device cpu
+	$(MEASURE)
+	$(MEASURE) $(OPERATORS) --only-random --random 9
+	$(MEASURE) $(OPERATORS) modules parts --only-random --threads 1
 	$(IN_VENV) python -m benchmarks.document
 
 # Offline, with the machine's own Python and torch. ARGS can name stages, --out and --seconds.

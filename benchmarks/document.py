@@ -1,10 +1,12 @@
-"""`python -m benchmarks.document`: rewrites the performance page's tables and the chart."""
+"""`python -m benchmarks.document`: rewrites the docs' measured tables and the chart."""
 
+import re
 from pathlib import Path
 
-from benchmarks import chart, report, store
+from benchmarks import chart, headline, report, store
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+README = PAGE.parent.with_name("README.md")
 MARKER = "<!-- The rest is written by `python -m benchmarks.document`. -->\n"
 
 
@@ -20,6 +22,13 @@ def page() -> str:
     return "\n".join([introduction + MARKER, *map(report.section, committed_runs())])
 
 
+def readme() -> str:
+    on_cpu = next(run for run in committed_runs() if run["machine"]["device"] == "cpu")
+    old_table = re.escape(report.table(headline.HEADER, [])) + r"(\n\|.*)*"
+    return re.sub(old_table, headline.headline_table(on_cpu), README.read_text(encoding="utf-8"))
+
+
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+    README.write_text(readme(), encoding="utf-8")
     chart.draw(committed_runs()[0], PAGE.with_name("speed.png"))

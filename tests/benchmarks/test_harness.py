@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from benchmarks import document, report, store
+from benchmarks import document, headline, report, store
 from benchmarks.__main__ import OPERATORS, main, use_threads
 from benchmarks.harness import OURS, Benchmark, Contender, Settings, measure
 
@@ -110,3 +110,8 @@ def test_random_rows_render_alone_and_those_with_no_peer_stand_apart(tmp_path):
 
 def test_the_performance_page_shows_the_committed_results():
     assert document.PAGE.read_text(encoding="utf-8") == document.page()
+
+
+def test_the_readme_shows_the_committed_results():
+    (on_cpu, *_) = (run for run in document.committed_runs() if run["machine"]["device"] == "cpu")
+    assert headline.headline_table(on_cpu) in document.README.read_text(encoding="utf-8")
