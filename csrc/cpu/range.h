@@ -32,6 +32,7 @@ struct Range {
   // Calls body(group, part) for the part of this range in each group of `group_size`.
   template <class Body>
   void for_each_group(int64_t group_size, Body body) const {
+    if (size() == 0) return;
     for (int64_t group = begin / group_size; group * group_size < end; ++group) {
       body(group,
            Range{std::max(begin, group * group_size), std::min(end, (group + 1) * group_size)});

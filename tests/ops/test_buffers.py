@@ -1,4 +1,4 @@
-"""Large CPU results, whose memory is recycled."""
+"""Large CPU buffers, whose memory is recycled."""
 
 import io
 import multiprocessing
@@ -9,8 +9,11 @@ import pytest
 import torch
 
 import unihead_ops
+from tests.ops.compare import run
+from tests.ops.test_survival_inputs import every_case
 from unihead_ops.ops import _buffers
 from unihead_ops.ops._buffers import new_buffer
+from unihead_ops.ops.linear import linear
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux recycles")
 
@@ -23,7 +26,7 @@ def _no_idle_blocks():
 
 
 def idle_blocks():
-    return sum(map(len, _buffers._idle.values()))
+    return len(_buffers._blocks.idle)
 
 
 def test_memory_comes_back_only_when_nothing_refers_to_it():
@@ -51,17 +54,38 @@ def test_saving_a_result_shows_nothing_of_an_earlier_one():
     assert torch.full((4,), 7.0).numpy().tobytes() not in file.getvalue()
 
 
-def test_results_can_be_changed_in_place_and_differentiated():
-    x, offset = torch.randn(1, 2, 130, 130), torch.zeros(1, 2, 130, 130)
-    weight = torch.randn(64, 2, 1, 1, requires_grad=True)
-    results = [
-        output.relu_()
-        for output in (unihead_ops.deform_conv2d(x, offset, weight), torch.conv2d(x, weight))
-    ]
-    assert not results[0].untyped_storage().resizable()
+def test_the_cache_stays_within_twice_the_peak():
+    for count in (8, 4, 2, 1):
+        buffers = [new_buffer(LIKE, (8 // count, 1 << 20)) for _ in range(count)]
+        del buffers
+    assert sum(map(len, _buffers._blocks.idle)) == 2 * (32 << 20)
+
+
+def test_nothing_is_kept_under_a_limit_on_address_space():
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (min(2**46, before[1] % 2**64), before[1]))
+    try:
+        new_buffer(LIKE, SHAPE)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    assert idle_blocks() == 0
+
+
+def test_a_buffer_can_be_changed_in_place_and_differentiated():
+    x, weight = torch.randn(1100, 8), torch.randn(1024, 8, requires_grad=True)
+    results = [linear(x, weight, None).relu_(), (x @ weight.T).relu_()]
+    assert len(_buffers._blocks.in_use) > 0
     torch.testing.assert_close(*results)
-    gradients = [torch.autograd.grad(output.mean(), weight) for output in results]
-    torch.testing.assert_close(*gradients)
+    torch.testing.assert_close(*(torch.autograd.grad(y.mean(), weight) for y in results))
+
+
+@every_case
+def test_public_operators_return_ordinary_tensors(case, monkeypatch):
+    monkeypatch.setattr(_buffers, "_LARGE_FROM_BYTES", 1)
+    for name, result in run(case.function, case.arguments(batch=1, height=5, width=7)).items():
+        assert result.untyped_storage().resizable(), name
 
 
 def test_threads_never_share_a_block():

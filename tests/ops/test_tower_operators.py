@@ -183,6 +183,11 @@ def test_depthwise_on_random_shapes(backend, shapes, batch, channels, size, flag
     assert_same(actual, run(eager(joined(function)), convert(arguments, dtype=torch.float64)), 1e-4)
 
 
+def test_depthwise_passes_over_an_empty_level():
+    x, weight, bias = torch.randn(1, 4, 5), torch.randn(5, 1, 3, 3), torch.randn(5)
+    assert torch.equal(*(depthwise(x, weight, bias, s)[0] for s in ([2, 2, 3, 0], [2, 2])))
+
+
 def test_variance_survives_a_large_mean(device_backend):
     ones = torch.ones(4, device=device_backend.device)
     x = (1000 + 0.01 * tokens(4, sizes=[6, 7])).to(ones)

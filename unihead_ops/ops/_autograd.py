@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.library import CustomOpDef
 
-from unihead_ops.ops._buffers import new_buffer
+from unihead_ops.ops._buffers import new_result
 from unihead_ops.ops._tensors import dense
 
 
@@ -26,7 +26,7 @@ def new_gradients(
 ) -> list[Tensor | None]:
     """Contiguous, uninitialised gradients for a kernel to fill, and None where none is needed."""
     return [
-        new_buffer(tensor, tensor.shape, dtype) if need and tensor is not None else None
+        new_result(tensor, tensor.shape, dtype) if need and tensor is not None else None
         for tensor, need in zip(inputs, needs, strict=True)
     ]
 

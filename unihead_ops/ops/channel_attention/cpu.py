@@ -6,7 +6,7 @@ from itertools import accumulate
 from torch import Tensor
 
 from unihead_ops._runtime import Backend
-from unihead_ops.ops._buffers import new_buffer
+from unihead_ops.ops._buffers import new_result
 from unihead_ops.ops._levels import level_tokens
 from unihead_ops.ops.channel_attention.problem import Problem
 from unihead_ops.ops.channel_attention.reference import NORM_FLOOR
@@ -89,7 +89,7 @@ def apply_matrices(
 
     `plus` adds other tokens, `(B, S, heads, I)`, times their own of `(B, levels, heads, I)`.
     """
-    out = new_buffer(x, (*x.shape[:3], matrices.shape[3]))
+    out = new_result(x, (*x.shape[:3], matrices.shape[3]))
     other, factors = plus or (None, None)
     backend.launch(
         "apply_matrices", x=x, matrices=matrices, other=other, factors=factors, out=out, sizes=sizes

@@ -14,7 +14,7 @@ from unihead_ops.ops._autograd import (
     refuse_double_backward,
     spread_gradients,
 )
-from unihead_ops.ops._buffers import new_buffer
+from unihead_ops.ops._buffers import new_result
 from unihead_ops.ops._levels import MAX_LEVELS
 from unihead_ops.ops._tensors import autocast, wide_type
 from unihead_ops.ops.deform_attn import cpu, cuda
@@ -125,7 +125,7 @@ def _forward(
     points: list[int],
 ) -> Tensor:
     table = LevelTable.of(value, sizes, shapes, starts, points)
-    output = new_buffer(value, _output_shape(value, locations))
+    output = new_result(value, _output_shape(value, locations))
     if output.numel() > 0:
         backend = backend_for(value)
         device = cuda if backend.is_gpu else cpu

@@ -14,7 +14,7 @@ from unihead_ops.ops._autograd import (
     refuse_double_backward,
     spread_gradients,
 )
-from unihead_ops.ops._buffers import new_buffer
+from unihead_ops.ops._buffers import new_result
 from unihead_ops.ops._levels import to_levels, to_tokens
 from unihead_ops.ops._tensors import autocast
 from unihead_ops.ops.deform_conv import cpu, cuda, onnx, reference
@@ -119,7 +119,7 @@ def _forward(
     dilation: list[int],
     channels_first: bool,
 ) -> Tensor:
-    output = _new_output(input, offset, weight, channels_first, new_buffer)
+    output = _new_output(input, offset, weight, channels_first, new_result)
     if output.numel() > 0:
         geometry = Geometry.of(input, offset, weight, sizes, stride, padding, dilation)
         backend = backend_for(input)

@@ -50,7 +50,10 @@ def depthwise(
     vectors = {"bias": bias, "scale": scale, "shift": shift}
     check_floats(input=input, weight=weight, moments=moments, running=running, **vectors)
     check_shape("input", input, ("B", sum(level_tokens(sizes)), "C"))
-    copies, size = max(1, weight.shape[0] // input.shape[2]), 1 if weight.shape[-1] == 1 else 3
+    copies, size = (
+        max(1, weight.shape[0] // max(1, input.shape[2])),
+        1 if weight.shape[-1] == 1 else 3,
+    )
     channels = copies * input.shape[2]
     check_shape("weight", weight, (channels, 1, size, size))
     check_shape("moments", moments, (2, len(sizes) // 2, channels))

@@ -22,8 +22,8 @@ def depthwise(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     weight, bias = weight.to(input.dtype), bias.to(input.dtype)
-    if (copies := weight.shape[0] // input.shape[2]) > 1:
-        input = input.repeat(1, 1, copies)
+    if weight.shape[0] > input.shape[2]:
+        input = input.repeat(1, 1, weight.shape[0] // input.shape[2])
     levels = []
     for index, x in enumerate(to_levels(input, sizes)):
         if moments is not None:

@@ -1,5 +1,6 @@
 """The public functions, and the custom operators that carry them out."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 from unihead_ops._runtime import runs_fused
 from unihead_ops.ops._attention import check_sizes, launch_code, register_backward
 from unihead_ops.ops._autograd import fake_gradients, finish_gradients
-from unihead_ops.ops._buffers import new_buffer
+from unihead_ops.ops._buffers import new_buffer, new_result
 from unihead_ops.ops._checks import check_floats, check_shape
 from unihead_ops.ops._levels import MAX_LEVELS, level_shapes, level_tokens
 from unihead_ops.ops._tensors import autocast, cast, dense, dense_rows, wide_type
@@ -110,6 +111,11 @@ def _problem(
     return Problem(q, k, v, taps, sizes, scale, min(stripe, 2**30))
 
 
+def _allocator(k: Tensor | None) -> Callable[..., Tensor]:
+    """Only the modules pass a whole projection."""
+    return new_buffer if k is None else new_result
+
+
 def _output_shape(q: Tensor) -> tuple[int, ...]:
     return *q.shape[:2], 2, *q.shape[3:]
 
@@ -127,7 +133,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """The result, and its scores' log-sum-exp. Without `k` and `v`, `q` is the whole projection."""
     backend, device, dtype = launch_code("dual_axial_attention", q)
-    out = new_buffer(q, _output_shape(q), dtype)
+    out = _allocator(k)(q, _output_shape(q), dtype)
     logsumexp = q.new_empty(out.shape[:-1], dtype=wide_type(q))
     if out.numel() > 0:
         problem = _problem(dtype, q, k, v, cab_weight, sizes, scale, stripe)
@@ -157,7 +163,7 @@ def _backward(
         return [gradient.zero_() for gradient in fake_gradients(inputs, needs)]
     backend, device, dtype = launch_code("dual_axial_attention", q)
     gradients = [
-        new_buffer(x, x.shape, dtype) if need and x is not None else None
+        _allocator(k)(x, x.shape, dtype) if need and x is not None else None
         for x, need in zip(inputs[:3], needs, strict=False)
     ]
     packed = gradients[0] if k is None else None
