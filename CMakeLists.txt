@@ -31,6 +31,11 @@ function(add_kernels target)
   Python_add_library(${target} MODULE WITH_SOABI ${ARGN} $<TARGET_OBJECTS:bindings>)
   set_target_properties(${target} PROPERTIES
     OUTPUT_NAME kernels LIBRARY_OUTPUT_DIRECTORY "${UNIHEAD_OUTPUT}/${target}")
+  # GCC exports a variable template despite hidden visibility, and all targets would share one copy.
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    target_link_options(${target} PRIVATE
+      "LINKER:--version-script=${PROJECT_SOURCE_DIR}/csrc/bindings/exports.map")
+  endif()
 endfunction()
 
 # CUDA comes first, so that its long compilations start first.

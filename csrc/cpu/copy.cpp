@@ -77,7 +77,8 @@ void copy_matrix(int64_t rows, int64_t columns, Strided<const T> from, Strided<T
       }
     };
     constexpr std::integral_constant<int, kSide> kWhole;
-    tall == kSide&& wide == kSide ? cover(kWhole, kWhole) : cover(tall, wide);
+    if (tall * wide == kSide * kSide) return cover(kWhole, kWhole);
+    cover(tall, wide);
   } else {
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t column = 0; column < columns; ++column) {

@@ -8,10 +8,12 @@ The cases take turns among the given CPU libraries and the host-run CUDA kernels
 import random
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from tests.emulator import EmulatedBackend, import_kernels
+from tests.ops import test_tower_operators as steps
 from tests.ops.cases import channel_attention, deform_attn, deform_conv, dual_axial_attention
 from tests.ops.compare import assert_same, convert, incoming_gradient, is_float, run
 from tests.ops.test_survival_autograd import deterministic
@@ -52,11 +54,13 @@ WILD_INTEGERS = [
 
 @dataclass(frozen=True)
 class LoadedBackend(Backend):
-    """The CPU library whose path is its name."""
+    """The CPU library at `path`. By `name`, the launch code chooses our products or PyTorch's."""
+
+    path: str
 
     @property
     def library(self):
-        return import_kernels(self.name)
+        return import_kernels(self.path)
 
 
 def convolution(draw):
@@ -136,6 +140,23 @@ def tower(draw):
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
+def tower_step(draw):
+    """One of the tower's own operators, at widths that the tower never has."""
+    rows, sizes = draw.randint(1, 110), [draw.randint(1, 14) for _ in range(4)]
+    case = draw.choice(
+        [
+            partial(steps.linear_case, rows=rows),
+            partial(steps.feed_forward_case, rows=rows, streams=draw.randint(1, 2)),
+            partial(steps.gram_case, sizes=sizes),
+            partial(steps.depthwise_case, size=draw.choice([1, 3]), sizes=sizes),
+        ]
+    )
+    function, arguments = case(channels=draw.choice([3, 17, 64, 70, 131]))
+    function = steps.joined(function)
+    expected = run(steps.eager(function), convert(arguments, dtype=torch.float64))
+    assert_same(run(function, convert(arguments)), expected, 1e-3)
+
+
 def small_batch(draw, side=9):
     return draw.randint(0, 3), draw.randint(1, side), draw.randint(1, side)
 
@@ -182,9 +203,11 @@ def run_case(seed, cpu_modules):
         card = {"capability": draw.choice([75, 80, 90]), "multiprocessors": draw.choice([1, 132])}
         backend = EmulatedBackend(**card, reverse=draw.random() < 0.5)
     else:
-        backend = LoadedBackend(draw.choice(cpu_modules), is_gpu=False)
-        kinds += [dual_axial, channel] * 3 + [tower]
-        torch.set_num_threads(draw.choice([1, 1, 1, 2]))
+        backend = LoadedBackend(
+            draw.choice(["avx2", "avx2", "baseline"]), False, draw.choice(cpu_modules)
+        )
+        kinds += [dual_axial, channel] * 3 + [tower, tower_step, tower_step]
+        torch.set_num_threads(draw.choice([1, 1, 2, 3]))
     kind = draw.choice(kinds)
     with use_backend(backend):
         kind(draw) if kind else unchecked_level_table(draw, backend)

@@ -1,5 +1,6 @@
 """The CPU kernels and the host-run CUDA kernels, under AddressSanitizer and UBSan."""
 
+import subprocess
 import sys
 
 import pytest
@@ -14,6 +15,9 @@ FLAGS = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-
 def sweep(instruction_sets, first, count):
     settings = {"CMAKE_CXX_FLAGS": FLAGS, "UNIHEAD_CUDA": "OFF", "UNIHEAD_OUTPUT": BUILD}
     modules = [emulator.build(name, emulator.ROOT, BUILD, settings) for name in instruction_sets]
+    for module in modules:  # Or a library would get the vector width of one loaded before it.
+        exported = subprocess.check_output(["nm", "-D", "--defined-only", "-j", module], text=True)
+        assert exported.split() == ["PyInit_kernels"]
     result = emulator.run_sanitized("-m", "tests.hardening.sweep", str(first), str(count), *modules)
     assert result.stdout.endswith(f"{count} cases passed\n"), (
         result.stdout[-20:] + result.stderr[:6000]

@@ -82,6 +82,7 @@ def test_meta_tensors(shapes):
     assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
 
 
+@pytest.mark.filterwarnings("error:Grad strides")
 def test_distributed_data_parallel():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

@@ -112,7 +112,7 @@ def _differentiate(
     grad_bias, grad_scale, grad_shift = totals[-3:].unbind()
     gradients = (
         grad_input,
-        totals[:-3].T.reshape(weight.shape),
+        totals[:-3].T.flatten().view(weight.shape),  # With the strides that DDP expects.
         grad_bias,
         sums[:, -2:].transpose(0, 1),
         grad_scale,
