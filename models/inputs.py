@@ -101,7 +101,8 @@ class Objects:
     def chunks(self, candidates: int) -> Iterator[slice]:
         """Slices of the `G` axis, each small enough to compare with that many candidates."""
         images, objects = self.labels.shape
-        step = max(PAIRS_PER_CHUNK // (images * candidates), 1)
+        pairs = PAIRS_PER_CHUNK // (16 if self.labels.is_cpu else 1)  # A CPU's stay in its cache.
+        step = max(pairs // (images * candidates), 1)
         return (slice(start, start + step) for start in range(0, objects, step))
 
 
