@@ -38,7 +38,7 @@ void add_squares(const T* rows, int64_t stride, int64_t count, int64_t channels,
       const Vec<T> vector = load(rows + row * stride + channel, lanes);
       sum += vector * vector;
     }
-    store(sums + channel, load(sums + channel, lanes) + sum, lanes);
+    add_to(sums + channel, sum, lanes);
   });
 }
 

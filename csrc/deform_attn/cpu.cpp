@@ -123,8 +123,7 @@ class BackwardWorker {
       const Vec<T> factor = load(gradient + at, lanes);
       for (int64_t sample = first; sample < last; ++sample) {
         unroll<kCorners>([&](auto c) {
-          T* to = block_.corner(sample, c) + at;
-          store(to, load(to, lanes) + block_.share(sample, c) * factor, lanes);
+          add_to(block_.corner(sample, c) + at, block_.share(sample, c) * factor, lanes);
         });
       }
     });

@@ -102,7 +102,7 @@ class DataGradients {
     for (int64_t pixel = 0; p_.grad_input && pixel < p_.input.size[1]; ++pixel) {
       std::fill_n(p_.grad_input.at<T>(image, pixel, channels.begin), channels.size(), T(0));
     }
-    Range{0, sizes_.pixels}.for_each_group(kTilePixels, [&](int64_t, Range pixels) {
+    Range{0, sizes_.pixels}.for_each_block(kTilePixels, [&](Range pixels) {
       const PixelTile<T> tile(p_, image, pixels);
       for (int tap = 0; tap < p_.taps(); ++tap) {
         const int64_t place = tap % sizes_.taps_at_once;
@@ -162,7 +162,7 @@ class DataGradients {
         return;
       }
       for_each_vector<T>(run.size(), [&](int64_t at, auto lanes) {
-        store(to + at, load(to + at, lanes) + share * load(gradient + at, lanes), lanes);
+        add_to(to + at, share * load(gradient + at, lanes), lanes);
       });
     });
   }
@@ -231,7 +231,7 @@ class WeightGradientWorker {
   void compute(Range taps, Range channels) {
     std::fill_n(sums_.data(), sizes_.group_outputs * kTileStride, T(0));
     for (int64_t image = 0; image < sizes_.batch; ++image) {
-      Range{0, sizes_.pixels}.for_each_group(kTilePixels, [&](int64_t, Range pixels) {
+      Range{0, sizes_.pixels}.for_each_block(kTilePixels, [&](Range pixels) {
         PixelTile<T>(p_, image, pixels).gather(taps, channels, samples_.data());
         add_tile(p_.grad_output.at<T>(image, pixels.begin), pixels.size(), taps.size(), channels);
       });

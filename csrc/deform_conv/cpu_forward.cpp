@@ -77,7 +77,7 @@ class ForwardWorker {
     }
     const PixelTile<T> tile(p_, image, pixels);
     // Taps are the inner loop, since they read the same neighbourhood of the same channels.
-    Range{0, sizes_.channels}.for_each_group(kMaxBlockChannels, [&](int64_t, Range block) {
+    Range{0, sizes_.channels}.for_each_block(kMaxBlockChannels, [&](Range block) {
       Range{0, p_.taps()}.for_each_block(sizes_.taps_at_once, [&](Range taps) {
         tile.gather(taps, block, samples_.data());
         multiply(taps, block, pixels.size());

@@ -65,8 +65,7 @@ __attribute__((flatten)) void add_cab(const DualAxialParams& p, int64_t image, i
           }
           unroll<2>([&](int axis) {
             if (bias) sums[axis] += load(bias.at<T>(axis) + flat, lanes);
-            T* to = out.at<T>(image, token, axis, head) + channel;
-            store(to, load(to, lanes) + sums[axis], lanes);
+            add_to(out.at<T>(image, token, axis, head) + channel, sums[axis], lanes);
           });
         });
   }
@@ -84,9 +83,7 @@ __attribute__((flatten)) void add_cab_gradients(const DualAxialParams& p, int64_
     const Neighbours near(p.levels, token);
     for_each_channel_vector<T>(
         v.size[2], v.size[3], [&](auto head, auto channel, auto flat, auto lanes) {
-          const auto add = [&](T* to, Vec<T> vector) {
-            store(to, load(to, lanes) + vector, lanes);
-          };
+          const auto add = [&](T* to, Vec<T> vector) { add_to(to, vector, lanes); };
           const auto share = [&](int axis, int row) {
             return shares + (axis * (kTaps + 1) + row) * channels + flat;
           };

@@ -50,11 +50,8 @@ def depthwise(
     vectors = {"bias": bias, "scale": scale, "shift": shift}
     check_floats(input=input, weight=weight, moments=moments, running=running, **vectors)
     check_shape("input", input, ("B", sum(level_tokens(sizes)), "C"))
-    copies, size = (
-        max(1, weight.shape[0] // max(1, input.shape[2])),
-        1 if weight.shape[-1] == 1 else 3,
-    )
-    channels = copies * input.shape[2]
+    copies = max(1, weight.shape[0] // max(1, input.shape[2]))
+    channels, size = copies * input.shape[2], 1 if weight.shape[-1] == 1 else 3
     check_shape("weight", weight, (channels, 1, size, size))
     check_shape("moments", moments, (2, len(sizes) // 2, channels))
     check_shape("running", running, (2, channels))
