@@ -1,6 +1,7 @@
 """Checks a detector's images and targets, and packs each list into padded tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -81,18 +82,22 @@ class Objects:
 
     @classmethod
     def pack(cls, targets: Sequence[Target], num_classes: int, device: torch.device) -> "Objects":
-        """Checks the targets where they are, so that those on the CPU never stall a GPU."""
-        for index, target in enumerate(targets):
-            _check_target_form(target, f"targets[{index}]")
+        """Pads the targets where they are, and moves them to `device`.
+
+        Those on a GPU are checked only afterwards, so their bad rows are made harmless.
+        """
         counts = [len(target["boxes"]) for target in targets]
         shape, home = (len(targets), max(*counts, 1)), targets[0]["boxes"].device
-        boxes = constant([0, 0, 1, 1], home).repeat(*shape, 1)
+        unit = constant([0, 0, 1, 1], home)
+        boxes = unit.repeat(*shape, 1)
         labels = torch.zeros(shape, dtype=torch.int64, device=home)
         for index, (target, count) in enumerate(zip(targets, counts, strict=True)):
             if count:
                 boxes[index, :count] = target["boxes"]
                 labels[index, :count] = target["labels"]
-        _check_target_values(boxes, labels, num_classes)
+        if _is_on_gpu(boxes):
+            boxes = boxes.where(_is_box(boxes)[..., None], unit)
+            labels = labels.clamp(0, num_classes - 1)
         present = torch.arange(shape[1], device=device) < constant(counts, device)[:, None]
         # A copy to the CPU must block, or it would be read before it has arrived.
         boxes, labels = (x.to(device, non_blocking=home.type == "cpu") for x in (boxes, labels))
@@ -107,20 +112,52 @@ class Objects:
 
 
 def check_targets(targets: Sequence[Target] | None, batch: ImageBatch, masks: bool) -> None:
-    """Raises unless each image has a target, with a mask for each box if `masks`."""
+    """Raises unless each image has a target of the right form, with masks if `masks`."""
     if targets is None:
         raise ValueError("training mode needs targets; call model.eval() to get detections")
     if isinstance(targets, Mapping) or len(targets) != len(batch.sizes):
         came = "one dict" if isinstance(targets, Mapping) else len(targets)
         raise ValueError(f"targets must be a list of {len(batch.sizes)}, one per image; got {came}")
-    if not masks:
-        return
     for index, (target, size) in enumerate(zip(targets, batch.sizes, strict=True)):
         name = f"targets[{index}]"
-        expected = (len(_field(target, "boxes", name)), *size)
-        shape = tuple(_field(target, "masks", name).shape)
-        if shape != expected and (expected[0] or shape[:1] != (0,)):
-            raise ValueError(f"{name}['masks'] must have shape {expected}; got {shape}")
+        _check_target_form(target, name)
+        if masks:
+            expected = (len(target["boxes"]), *size)
+            shape = tuple(_field(target, "masks", name).shape)
+            if shape != expected and (expected[0] or shape[:1] != (0,)):
+                raise ValueError(f"{name}['masks'] must have shape {expected}; got {shape}")
+
+
+@contextmanager
+def checking_values(targets: Sequence[Target], num_classes: int) -> Iterator[None]:
+    """Raises for a bad box or label: before the block, or after it if the targets are on a GPU.
+
+    Reading them at once would drain the GPU's queue. So their copy is queued first, and is read
+    only when the block's work has been queued behind it.
+    """
+    home = targets[0]["boxes"]
+    later = _is_on_gpu(home)
+    copies = [
+        [x.to("cpu", non_blocking=later and x.device == home.device) for x in pair]
+        for pair in ((target["boxes"].detach(), target["labels"]) for target in targets)
+    ]
+    if not later:
+        _check_target_values(copies, num_classes)
+        yield
+        return
+    copied = torch.cuda.current_stream(home.device).record_event()
+    yield
+    if not copied.query():  # The GPU is a whole forward pass behind, so it stays busy meanwhile.
+        copied.synchronize()
+    _check_target_values(copies, num_classes)
+
+
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def _is_box(boxes: Tensor) -> Tensor:
+    return boxes.isfinite().all(-1) & (boxes[..., 2:] > boxes[..., :2]).all(-1)
 
 
 def _check_images(images: Sequence[Tensor]) -> None:
@@ -160,18 +197,19 @@ def _check_target_form(target: Target, name: str) -> None:
         raise TypeError(f"{name}['labels'] must hold integers; got {labels.dtype}")
 
 
-def _check_target_values(boxes: Tensor, labels: Tensor, num_classes: int) -> None:
-    good_box = boxes.isfinite().all(-1) & (boxes[..., 2:] > boxes[..., :2]).all(-1)
-    faults = ~(good_box & (labels >= 0) & (labels < num_classes))
-    if not faults.any():
-        return
-    image, row = faults.nonzero()[0].tolist()
-    if good_box[image, row]:
+def _check_target_values(targets: Sequence[Sequence[Tensor]], num_classes: int) -> None:
+    for image, (boxes, labels) in enumerate(targets):
+        good_box, labels = _is_box(boxes.float().reshape(-1, 4)), labels.long()
+        faults = ~(good_box & (labels >= 0) & (labels < num_classes))
+        if not faults.any():
+            continue
+        row = int(faults.nonzero()[0])
+        if good_box[row]:
+            raise ValueError(
+                f"targets[{image}]['labels'][{row}] is {labels[row].item()}; "
+                f"labels run from 0 to {num_classes - 1}, with no background class"
+            )
         raise ValueError(
-            f"targets[{image}]['labels'][{row}] is {labels[image, row].item()}; "
-            f"labels run from 0 to {num_classes - 1}, with no background class"
+            f"targets[{image}]['boxes'][{row}] is {boxes[row].tolist()}; "
+            "a box is a finite (x1, y1, x2, y2) with x2 > x1 and y2 > y1"
         )
-    raise ValueError(
-        f"targets[{image}]['boxes'][{row}] is {boxes[image, row].tolist()}; "
-        "a box is a finite (x1, y1, x2, y2) with x2 > x1 and y2 > y1"
-    )

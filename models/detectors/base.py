@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from unihead_models.anchors import SIZE_MULTIPLE
 from unihead_models.backbones import Backbone, Freezing
-from unihead_models.inputs import ImageBatch, Objects, Target, check_targets
+from unihead_models.inputs import ImageBatch, Objects, Target, check_targets, checking_values
 from unihead_models.postprocess import Detections
 
 Losses = dict[str, Tensor]
@@ -50,8 +50,9 @@ class Detector(nn.Module):
             return self.detections(batch)
         check_targets(targets, batch, self.needs_masks)
         assert targets is not None
-        objects = Objects.pack(targets, self.num_classes, batch.pixels.device)
-        return self.losses(batch, objects, targets)
+        with checking_values(targets, self.num_classes):
+            objects = Objects.pack(targets, self.num_classes, batch.pixels.device)
+            return self.losses(batch, objects, targets)
 
     def detect(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """One image's boxes, scores and labels: tensors in and out, for export."""

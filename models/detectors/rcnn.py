@@ -118,7 +118,7 @@ class FasterRCNN(Detector):
             shifted.append({"boxes": boxes, "labels": labels})
             if self.needs_masks:
                 masks = targets[image]["masks"].reshape(count, *batch.sizes[image])
-                shifted[-1]["masks"] = masks.to(boxes.device).bool()
+                shifted[-1]["masks"] = masks.to(boxes.device, non_blocking=masks.is_cpu).bool()
         return self._run(batch, shifted)[1]
 
     def detections(self, batch: ImageBatch) -> list[Detections]:

@@ -74,6 +74,13 @@ class DetectionTask(lightning.LightningModule):
         entropy = np.random.SeedSequence([self._seed, self.current_epoch, self.global_rank])
         torch.manual_seed(int(entropy.generate_state(1)[0]))
 
+    def transfer_batch_to_device(
+        self, batch: Batch, device: torch.device, dataloader_idx: int
+    ) -> Batch:
+        # The targets stay on the CPU, where the model checks and pads them before they move.
+        images = [image.to(device, non_blocking=device.type == "cuda") for image in batch.images]
+        return batch._replace(images=images)
+
     def training_step(self, batch: Batch, batch_index: int) -> dict[str, Tensor]:
         self.stop_together(batch.problem)
         try:

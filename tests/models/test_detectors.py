@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -193,6 +194,26 @@ def test_regions_are_pooled_alike_whatever_image_came_first():
     with torch.no_grad():
         first([torch.rand(3, 2, 2)])
         torch.testing.assert_close(first([image]), second([image]))
+
+
+@pytest.mark.parametrize("family", ["atss", "tsst", "faster_rcnn"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"boxes": torch.tensor([[math.nan, 0, 4, 9]])}, r"targets\[0\]\['boxes'\]\[0\] is \[nan"),
+        ({"labels": torch.tensor([99])}, r"targets\[0\]\['labels'\]\[0\] is 99"),
+    ],
+)
+def test_a_gpus_targets_are_checked_after_the_forward_pass(monkeypatch, family, change, message):
+    model, stream = small_model(family, unihead=False), Mock()
+    model.backbone.register_forward_hook(lambda *_: stream.forward() and None)
+    monkeypatch.setattr("unihead_models.inputs._is_on_gpu", lambda tensor: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    image, target = example(16, 16, 1)
+    with torch.no_grad(), pytest.raises(ValueError, match=message):
+        model([image], [target | change])
+    calls = [name for name, *_ in stream.mock_calls]
+    assert calls == ["record_event", "forward", "record_event().query"]
 
 
 class TestBadInput:

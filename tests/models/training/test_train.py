@@ -26,6 +26,7 @@ from tests.models.samples import (
 from tests.models.training.runs import read_log, write_times
 from unihead_models import load
 from unihead_models.data import shapes
+from unihead_models.data.loading import Batch
 from unihead_models.training.recorder import Recorder
 from unihead_models.training.start import from_detector
 from unihead_models.training.task import DetectionTask
@@ -145,6 +146,12 @@ def test_accumulation_and_mixed_precision(monkeypatch, data, out):
     assert status_of(*tiny_training(data, out, "--epochs", 1, *flags)) == 0
     assert passes == [0, 0, 1, 1, 2, 2]
     assert_finite_losses(out)
+
+
+def test_only_the_images_move_to_the_device():
+    batch = Batch([0], [torch.zeros(3, 4, 4)], [{"boxes": torch.zeros(0, 4)}])
+    moved = DetectionTask.transfer_batch_to_device(None, batch, torch.device("meta"), 0)
+    assert (moved.images[0].is_meta, moved.targets[0]["boxes"].is_cpu) == (True, True)
 
 
 def test_the_best_weights_are_the_best_epochs(monkeypatch, data, out):
