@@ -83,3 +83,14 @@ def test_attention_follows_its_definition(form):
     with use_backend(form):
         actual = module(query, points, memory, torch.tensor(shapes), None, padding)
     torch.testing.assert_close(actual, module.output_proj(attended))
+
+
+@pytest.mark.parametrize("width", [16, 40])
+@pytest.mark.parametrize("name", ["query", "input_flatten"])
+def test_attention_refuses_features_of_the_wrong_width(name, width):
+    features = {"query": torch.randn(1, 64, 32), "input_flatten": torch.randn(1, 64, 32)}
+    features[name] = torch.randn(1, 64, width)
+    with pytest.raises(ValueError, match=rf"shape \(64, {width}\); expected \(rows, 32\)"):
+        nn.MSDeformAttn(32, 1, 4, 2)(
+            **features, reference_points=torch.rand(1, 64, 1, 2), input_spatial_shapes=[(8, 8)]
+        )

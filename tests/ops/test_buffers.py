@@ -1,6 +1,8 @@
 """Large CPU buffers, whose memory is recycled."""
 
+import importlib.util
 import io
+import mmap
 import multiprocessing
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -71,6 +73,15 @@ def test_nothing_is_kept_under_a_limit_on_address_space():
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
     assert idle_blocks() == 0
+
+
+def test_a_python_without_the_madvise_constants_recycles_too(monkeypatch):
+    monkeypatch.delattr(mmap, "MADV_FREE", raising=False)
+    monkeypatch.delattr(mmap, "MADV_HUGEPAGE", raising=False)
+    buffers = importlib.util.module_from_spec(_buffers.__spec__)
+    _buffers.__spec__.loader.exec_module(buffers)
+    buffers.new_buffer(LIKE, SHAPE).fill_(1)
+    assert len(buffers._blocks.idle) == 1
 
 
 def test_a_buffer_can_be_changed_in_place_and_differentiated():

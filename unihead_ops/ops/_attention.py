@@ -20,11 +20,6 @@ from unihead_ops.ops._tensors import wide_type
 _import_module = functools.cache(importlib.import_module)
 
 
-def check_sizes(sizes: list[int]) -> None:
-    if not sizes or len(sizes) % 2 or any(size < 0 for size in sizes):
-        raise ValueError(f"sizes is {sizes}; expected a height and a width for each level")
-
-
 def launch_code(operator: str, features: Tensor) -> tuple[Backend, ModuleType, torch.dtype]:
     """The backend, the operator's launch code for it, and the type in which that takes features.
 

@@ -20,6 +20,9 @@ from torch import Tensor
 from unihead_ops._runtime import backend_for
 
 _LARGE_FROM_BYTES = 4 << 20
+# A Python built against old headers, as conda-forge's is, lacks the names of Linux's numbers.
+_MADV_FREE = getattr(mmap, "MADV_FREE", 8)
+_MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", 14)
 
 
 def new_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -84,7 +87,7 @@ class _Blocks:
     def give_back(self, block: mmap.mmap) -> None:
         self.in_use.discard(block)
         with contextlib.suppress(OSError):  # If the system cannot be offered the pages, drop them.
-            block.madvise(mmap.MADV_FREE)
+            block.madvise(_MADV_FREE)
             self.idle.append(block)
 
     def _take_idle(self, size: int) -> mmap.mmap | None:
@@ -103,7 +106,7 @@ class _Blocks:
             del self.idle[:1]
         block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # Not every kernel has huge pages.
-            block.madvise(mmap.MADV_HUGEPAGE)
+            block.madvise(_MADV_HUGEPAGE)
         return block
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
+
+from unihead_ops.ops._levels import MAX_LEVELS, level_tokens
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -58,9 +60,27 @@ def check_shape(name: str, tensor: Tensor | None, expected: Sequence[int | str])
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected ({wanted_shape})")
 
 
+def check_not_empty(name: str, tensor: Tensor, from_axis: int = 0) -> None:
+    if any(size == 0 for size in tensor.shape[from_axis:]):
+        which = "no empty axis" + (f" from axis {from_axis} on" if from_axis else "")
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {which}")
+
+
+def check_tokens(name: str, tokens: Tensor, sizes: list[int], *token_shape: int | str) -> None:
+    """`tokens` holds a batch of pyramids of `sizes`, and each token has `token_shape`."""
+    if not sizes or len(sizes) % 2 or any(size < 0 for size in sizes):
+        raise ValueError(f"sizes is {sizes}; expected a height and a width for each level")
+    check_shape(name, tokens, ("batch", sum(level_tokens(sizes)), *token_shape))
+
+
+def check_level_count(levels: int) -> None:
+    if levels > MAX_LEVELS:
+        raise ValueError(f"there are {levels} levels; a kernel takes at most {MAX_LEVELS}")
+
+
 def check_map_size(name: str, height: int, width: int) -> None:
     # Under torch.export, a bound on a free size would have to be declared by the user.
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or isinstance(height, SymInt) or isinstance(width, SymInt):
         return
     if (
         min(height, width) < 1

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from unihead_ops._runtime import runs_fused
-from unihead_ops.ops._attention import check_sizes, launch_code, register_backward
+from unihead_ops.ops._attention import launch_code, register_backward
 from unihead_ops.ops._autograd import fake_gradients, finish_gradients
-from unihead_ops.ops._checks import check_shape
-from unihead_ops.ops._levels import MAX_LEVELS, level_tokens
+from unihead_ops.ops._checks import check_tokens
+from unihead_ops.ops._levels import MAX_LEVELS
 from unihead_ops.ops._tensors import autocast, cast, dense_rows, wide_type
 from unihead_ops.ops.channel_attention import reference
-from unihead_ops.ops.channel_attention.checks import check_arguments
+from unihead_ops.ops.channel_attention.checks import check_arguments, check_channel_attention
 from unihead_ops.ops.channel_attention.problem import Problem
 
 
@@ -57,8 +57,7 @@ def channel_attention_levels(
     """`channel_attention` on each level of a pyramid's tokens, `(B, S, heads, D)`."""
     q, k, v = autocast(q), autocast(k), autocast(v)
     check_arguments(q, k, v, temperature)
-    check_sizes(sizes)
-    check_shape("q", q, ("batch", sum(level_tokens(sizes)), "heads", "head size"))
+    check_tokens("q", q, sizes, "heads", "head size")
     if not runs_fused(q, needs="triton") or len(sizes) > 2 * MAX_LEVELS:
         return reference.channel_attention_levels(q, k, v, temperature, sizes, normalize=normalize)
     return _forward(q, k, v, temperature, sizes, normalize)[0]
@@ -72,6 +71,7 @@ def _convert(problem: Problem, dtype: torch.dtype) -> Problem:
 
 def _new_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
     problem = Problem(*arguments)
+    check_channel_attention(*problem)
     v = problem.v
     return v.new_empty(v.shape), v.new_empty(problem.statistics_shape, dtype=wide_type(v))
 
@@ -82,6 +82,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """The result, and the statistics that the backward pass needs."""
     problem = Problem(q, k, v, temperature, sizes, normalize)
+    check_channel_attention(*problem)
     if v.numel() == 0:
         out, statistics = _new_outputs(*problem)
         return out, statistics.zero_()

@@ -5,8 +5,48 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unihead_ops.ops._checks import check_floats, check_given, check_shape
+from unihead_ops.ops._checks import check_floats, check_given, check_level_count, check_shape
+from unihead_ops.ops._levels import level_shapes
 from unihead_ops.ops.deform_attn.table import Shapes
+
+
+def check_deform_attn(
+    value: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    reference: Tensor | None,
+    shapes: Tensor | None,
+    starts: Tensor | None,
+    sizes: list[int],
+    points: list[int],
+) -> None:
+    """The levels' heights and widths are in one of `shapes` and `sizes`."""
+    if len(sizes) % 2 or (shapes is None) == (not sizes):
+        raise ValueError(
+            f"sizes is {sizes}; expected a height and a width for each level, "
+            "or nothing if shapes is given"
+        )
+    table = level_shapes(sizes) if shapes is None else shapes
+    check_ragged_samples(value, table, starts, locations, weights, points, reference)
+    check_level_count(len(points))
+
+
+def check_ragged_samples(
+    value: Tensor,
+    shapes: Shapes,
+    starts: Tensor | None,
+    locations: Tensor,
+    weights: Tensor,
+    points: Sequence[int],
+    reference: Tensor | None,
+) -> None:
+    """For samples on one axis, of which each level has its own number, `points`."""
+    check_samples(value, locations, weights, (sum(points),))
+    check_table(value, shapes, starts)
+    if len(points) != len(shapes) or min(points) < 1:
+        raise ValueError(f"points is {points}; expected {len(shapes)} positive counts, one a level")
+    if reference is not None:
+        _check_reference(value, reference, locations.shape[1], len(points))
 
 
 def check_samples(
@@ -29,7 +69,7 @@ def check_samples(
         )
 
 
-def check_reference(value: Tensor, reference: Tensor, queries: int, levels: int) -> None:
+def _check_reference(value: Tensor, reference: Tensor, queries: int, levels: int) -> None:
     check_floats(value=value, reference_points=reference)
     coordinates = 4 if reference.ndim > 0 and reference.shape[-1] == 4 else 2
     check_shape("reference_points", reference, (value.shape[0], queries, levels, coordinates))

@@ -18,7 +18,12 @@ from unihead_ops.ops._buffers import new_result
 from unihead_ops.ops._levels import MAX_LEVELS
 from unihead_ops.ops._tensors import autocast, wide_type
 from unihead_ops.ops.deform_attn import cpu, cuda
-from unihead_ops.ops.deform_attn.checks import check_reference, check_samples, check_table
+from unihead_ops.ops.deform_attn.checks import (
+    check_deform_attn,
+    check_ragged_samples,
+    check_samples,
+    check_table,
+)
 from unihead_ops.ops.deform_attn.reference import attend, locate
 from unihead_ops.ops.deform_attn.table import LevelTable, Shapes
 
@@ -71,14 +76,7 @@ def deform_attn_samples(
     `(B, Q, L, 2)` for points, which offsets move in pixels, or `(B, Q, L, 4)` for centres and
     sizes, which offsets move in units of half the size over the level's points.
     """
-    check_samples(value, locations, weights, (sum(points),))
-    check_table(value, spatial_shapes, None)
-    if len(points) != len(spatial_shapes) or min(points) < 1:
-        raise ValueError(
-            f"points is {points}; expected {len(spatial_shapes)} positive counts, one a level"
-        )
-    if reference is not None:
-        check_reference(value, reference, locations.shape[1], len(points))
+    check_ragged_samples(value, spatial_shapes, None, locations, weights, points, reference)
     return _attend(value, spatial_shapes, None, locations, weights, list(points), reference)
 
 
@@ -124,6 +122,7 @@ def _forward(
     sizes: list[int],
     points: list[int],
 ) -> Tensor:
+    check_deform_attn(value, locations, weights, reference, shapes, starts, sizes, points)
     table = LevelTable.of(value, sizes, shapes, starts, points)
     output = new_result(value, _output_shape(value, locations))
     if output.numel() > 0:
@@ -160,7 +159,8 @@ def _backward(
 
 
 @_forward.register_fake
-def _fake_forward(value: Tensor, locations: Tensor, *_: Any) -> Tensor:
+def _fake_forward(value: Tensor, locations: Tensor, *rest: Any) -> Tensor:
+    check_deform_attn(value, locations, *rest)
     return value.new_empty(_output_shape(value, locations))
 
 

@@ -7,11 +7,14 @@ from torch import Tensor
 from unihead_ops.ops._checks import (
     check_floats,
     check_given,
+    check_level_count,
     check_map_size,
     check_same_type,
     check_shape,
+    check_tokens,
 )
-from unihead_ops.ops.deform_conv.geometry import output_sizes
+from unihead_ops.ops._levels import level_shapes
+from unihead_ops.ops.deform_conv.geometry import IntPair, as_pair, output_sizes
 
 
 def check_arguments(
@@ -24,14 +27,66 @@ def check_arguments(
     dilation: Sequence[int],
     mask: Tensor | None,
 ) -> None:
+    """Those of `deform_conv2d`, whose maps are NCHW."""
     check_given(offset=offset, weight=weight)
     check_floats(input=input, offset=offset, weight=weight, bias=bias, mask=mask)
     check_shape("input", input, ("batch", "channels", "height", "width"))
     check_shape("offset", offset, ("batch", "2 · offset groups · taps", "height", "width"))
-    check_weights(input, weight, bias, channels=input.shape[1])
     batch, channels, height, width = input.shape
-    check_map_size("input", height, width)
+    _check_weights(input, weight, bias, channels)
+    out_h, out_w = _checked_output_shape(height, width, weight, stride, padding, dilation)
+    samples = _checked_samples(offset.shape[1], weight, channels)
+    check_shape("offset", offset, (batch, 2 * samples, out_h, out_w))
+    check_shape("mask", mask, (batch, samples, out_h, out_w))
 
+
+def check_deform_conv(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    sizes: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    channels_first: bool,
+) -> None:
+    """Those of the operator, whose maps are tokens."""
+    check_given(offset=offset, weight=weight)
+    check_floats(input=input, offset=offset, weight=weight, bias=bias, mask=mask)
+    check_tokens("input", input, sizes, "channels")
+    check_level_count(len(sizes) // 2)
+    check_shape("offset", offset, ("batch", "pixels", "2 · offset groups · taps"))
+    batch, _, channels = input.shape
+    _check_weights(input, weight, bias, channels)
+    window = as_window(stride, padding, dilation)
+    outputs = [_checked_output_shape(h, w, weight, *window) for h, w in level_shapes(sizes)]
+    pixels = sum(height * width for height, width in outputs)
+    samples = _checked_samples(offset.shape[2], weight, channels)
+    check_shape("offset", offset, (batch, pixels, 2 * samples))
+    check_shape("mask", mask, (batch, pixels, samples))
+
+
+def as_window(
+    stride: IntPair, padding: IntPair, dilation: IntPair
+) -> tuple[tuple[int, int], tuple[int, int], tuple[int, int]]:
+    return (
+        as_pair("stride", stride, 1),
+        as_pair("padding", padding, 0),
+        as_pair("dilation", dilation, 1),
+    )
+
+
+def _checked_output_shape(
+    height: int,
+    width: int,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> tuple[int, int]:
+    check_map_size("input", height, width)
     kernel_h, kernel_w = weight.shape[2:]
     out_h, out_w = output_sizes((height, width), (kernel_h, kernel_w), stride, padding, dilation)
     if out_h < 1 or out_w < 1:
@@ -40,19 +95,22 @@ def check_arguments(
             f"large as the {kernel_h}×{kernel_w} kernel with dilation {dilation}"
         )
     check_map_size("the output", out_h, out_w)
+    return out_h, out_w
 
-    taps = kernel_h * kernel_w
-    offset_groups = offset.shape[1] // (2 * taps)
-    if offset_groups == 0 or offset.shape[1] % (2 * taps) != 0 or channels % offset_groups != 0:
+
+def _checked_samples(offset_channels: int, weight: Tensor, channels: int) -> int:
+    """How many samples an output pixel has: one for each tap of each offset group."""
+    taps = weight.shape[2] * weight.shape[3]
+    offset_groups = offset_channels // (2 * taps)
+    if offset_groups == 0 or offset_channels % (2 * taps) != 0 or channels % offset_groups != 0:
         raise ValueError(
-            f"offset has {offset.shape[1]} channels; expected {2 * taps} for each offset group, "
+            f"offset has {offset_channels} channels; expected {2 * taps} for each offset group, "
             f"and a number of groups that divides the input's {channels} channels"
         )
-    check_shape("offset", offset, (batch, offset_groups * 2 * taps, out_h, out_w))
-    check_shape("mask", mask, (batch, offset_groups * taps, out_h, out_w))
+    return offset_groups * taps
 
 
-def check_weights(input: Tensor, weight: Tensor, bias: Tensor | None, channels: int) -> None:
+def _check_weights(input: Tensor, weight: Tensor, bias: Tensor | None, channels: int) -> None:
     check_same_type(input=input, weight=weight, bias=bias)
     check_shape("weight", weight, ("out channels", "channels / groups", "height", "width"))
     out_channels, group_channels = weight.shape[:2]

@@ -18,8 +18,8 @@ from unihead_ops.ops._buffers import new_result
 from unihead_ops.ops._levels import to_levels, to_tokens
 from unihead_ops.ops._tensors import autocast
 from unihead_ops.ops.deform_conv import cpu, cuda, onnx, reference
-from unihead_ops.ops.deform_conv.checks import check_arguments, check_weights
-from unihead_ops.ops.deform_conv.geometry import Geometry, IntPair, as_pair
+from unihead_ops.ops.deform_conv.checks import as_window, check_arguments, check_deform_conv
+from unihead_ops.ops.deform_conv.geometry import Geometry, IntPair
 
 
 def deform_conv2d(
@@ -47,8 +47,7 @@ def deform_conv2d(
     Returns:
         `(B, C_out, H_out, W_out)`, in the type and memory format of `input`.
     """
-    stride, dilation = as_pair("stride", stride, 1), as_pair("dilation", dilation, 1)
-    padding = as_pair("padding", padding, 0)
+    stride, padding, dilation = as_window(stride, padding, dilation)
     input, weight, bias = autocast(input), autocast(weight), autocast(bias)
     check_arguments(input, offset, weight, bias, stride, padding, dilation, mask)
     if exporting_to_onnx() and not torch.jit.is_tracing():
@@ -88,7 +87,6 @@ def deform_conv_levels(
 ) -> Tensor:
     """All levels in one launch, for callers that have asked `runs_fused`. Maps are tokens."""
     input, weight, bias = autocast(input), autocast(weight), autocast(bias)
-    check_weights(input, weight, bias, channels=input.shape[2])
     window = list(stride), list(padding), list(dilation)
     return _forward(input, offset, mask, weight, bias, sizes, *window, False)
 
@@ -119,6 +117,9 @@ def _forward(
     dilation: list[int],
     channels_first: bool,
 ) -> Tensor:
+    check_deform_conv(
+        input, offset, mask, weight, bias, sizes, stride, padding, dilation, channels_first
+    )
     output = _new_output(input, offset, weight, channels_first, new_result)
     if output.numel() > 0:
         geometry = Geometry.of(input, offset, weight, sizes, stride, padding, dilation)
@@ -152,6 +153,7 @@ def _backward(
 
 @_forward.register_fake
 def _fake_forward(input: Tensor, offset: Tensor, mask: Any, weight: Tensor, *rest: Any) -> Tensor:
+    check_deform_conv(input, offset, mask, weight, *rest)
     return _new_output(input, offset, weight, channels_first=rest[-1])
 
 

@@ -9,10 +9,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from unihead_ops._runtime import runs_fused
 from unihead_ops.ops._autograd import refuse_double_backward
-from unihead_ops.ops._checks import check_floats, check_shape
-from unihead_ops.ops._levels import level_tokens
 from unihead_ops.ops._tensors import wide_type
 from unihead_ops.ops.depthwise import launch, reference
+from unihead_ops.ops.depthwise.checks import check_depthwise
 
 
 def depthwise(
@@ -47,23 +46,29 @@ def depthwise(
         The output, its moments, and the running values after one step for each level in turn.
         The last two are empty without `running`.
     """
-    vectors = {"bias": bias, "scale": scale, "shift": shift}
-    check_floats(input=input, weight=weight, moments=moments, running=running, **vectors)
-    check_shape("input", input, ("B", sum(level_tokens(sizes)), "C"))
-    copies = max(1, weight.shape[0] // max(1, input.shape[2]))
-    channels, size = copies * input.shape[2], 1 if weight.shape[-1] == 1 else 3
-    check_shape("weight", weight, (channels, 1, size, size))
-    check_shape("moments", moments, (2, len(sizes) // 2, channels))
-    check_shape("running", running, (2, channels))
-    for name, vector in vectors.items():
-        check_shape(name, vector, (channels,))
-    if running is not None and not gelu:
-        raise ValueError("running needs gelu=True: only a GELU's output can be measured")
     form = _forward if runs_fused(input, needs="triton") else reference.depthwise
     return form(input, weight, bias, moments, scale, shift, running, sizes, gelu, momentum, eps)
 
 
-_forward = torch.library.custom_op("unihead_ops::depthwise", launch.forward, mutates_args=())
+@torch.library.custom_op("unihead_ops::depthwise", mutates_args=())
+def _forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    moments: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    running: Tensor | None,
+    sizes: list[int],
+    gelu: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    arguments = input, weight, bias, moments, scale, shift, running, sizes, gelu, momentum, eps
+    check_depthwise(*arguments)
+    return launch.forward(*arguments)
+
+
 _backward = torch.library.custom_op(
     "unihead_ops::depthwise_backward", launch.backward, mutates_args=()
 )
@@ -71,6 +76,7 @@ _backward = torch.library.custom_op(
 
 @_forward.register_fake
 def _fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    check_depthwise(input, *arguments)
     running, sizes = arguments[5:7]
     output = input.new_empty(*input.shape[:2], arguments[0].shape[0])
     return output, *launch.new_statistics(output, sizes, running)

@@ -8,19 +8,21 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from unihead_ops._runtime import runs_fused
-from unihead_ops.ops._attention import check_sizes, launch_code, register_backward
+from unihead_ops.ops._attention import launch_code, register_backward
 from unihead_ops.ops._autograd import fake_gradients, finish_gradients
 from unihead_ops.ops._buffers import new_buffer, new_result
-from unihead_ops.ops._checks import check_floats, check_shape
-from unihead_ops.ops._levels import MAX_LEVELS, level_shapes, level_tokens
+from unihead_ops.ops._checks import check_floats, check_tokens
+from unihead_ops.ops._levels import MAX_LEVELS, level_shapes
 from unihead_ops.ops._tensors import autocast, cast, dense, dense_rows, wide_type
 from unihead_ops.ops.dual_axial_attention import reference
-from unihead_ops.ops.dual_axial_attention.checks import check_features, check_options
+from unihead_ops.ops.dual_axial_attention.checks import (
+    MAX_GPU_HEAD_SIZE,
+    check_dual_axial_attention,
+    check_features,
+    check_options,
+)
 from unihead_ops.ops.dual_axial_attention.problem import CAB_TAPS, Gradients, Problem
 from unihead_ops.ops.dual_axial_attention.reference import split_projection
-
-# On a GPU, one warp holds a head's tiles. Wider heads take the eager form.
-MAX_GPU_HEAD_SIZE = 128
 
 
 def dual_axial_attention(
@@ -52,7 +54,7 @@ def dual_axial_attention(
         `(B, H, W, 2, heads, D)`.
     """
     q, k, v = autocast(q), autocast(k), autocast(v)
-    check_features(q, k, v)
+    check_features(q, k, v, ("height", "width"))
     check_options(q, scale, stripe, cab_weight, cab_bias)
     if not _has_kernels(q):
         return reference.dual_axial_attention(
@@ -79,8 +81,7 @@ def dual_axial_attention_levels(
     """
     qkv = autocast(qkv)
     check_floats(qkv=qkv)
-    check_sizes(sizes)
-    check_shape("qkv", qkv, ("batch", sum(level_tokens(sizes)), 5, "heads", "head size"))
+    check_tokens("qkv", qkv, sizes, 5, "heads", "head size")
     check_options(qkv, scale, stripe, cab_weight, cab_bias)
     if not _has_kernels(qkv) or len(sizes) > 2 * MAX_LEVELS:
         return reference.dual_axial_attention_levels(
@@ -132,6 +133,7 @@ def _forward(
     stripe: int,
 ) -> tuple[Tensor, Tensor]:
     """The result, and its scores' log-sum-exp. Without `k` and `v`, `q` is the whole projection."""
+    check_dual_axial_attention(q, k, v, cab_weight, cab_bias, sizes, scale, stripe)
     backend, device, dtype = launch_code("dual_axial_attention", q)
     out = _allocator(k)(q, _output_shape(q), dtype)
     logsumexp = q.new_empty(out.shape[:-1], dtype=wide_type(q))
@@ -184,7 +186,8 @@ def _backward(
 
 
 @_forward.register_fake
-def _fake_forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    check_dual_axial_attention(q, *rest)
     shape = _output_shape(q)
     return q.new_empty(shape), q.new_empty(shape[:-1], dtype=wide_type(q))
 

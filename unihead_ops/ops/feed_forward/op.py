@@ -15,9 +15,10 @@ from unihead_ops.ops._autograd import (
     refuse_double_backward,
     spread_gradients,
 )
-from unihead_ops.ops._checks import check_floats, check_same_type, check_shape
+from unihead_ops.ops._checks import check_shape
 from unihead_ops.ops._tensors import cast
 from unihead_ops.ops.feed_forward import cpu, reference, steps
+from unihead_ops.ops.feed_forward.checks import check_feed_forward
 from unihead_ops.ops.feed_forward.problem import Kept, Layers, new_kept
 from unihead_ops.ops.linear.products import suits_own_kernel
 
@@ -40,14 +41,7 @@ def feed_forward(
         reduce, reduce_bias: `(streams, C, hidden)` and `(streams, C)`.
         eps: of the norm, which has no scale or shift.
     """
-    check_floats(input=input, branch=branch, expand=expand, expand_bias=expand_bias, reduce=reduce)
-    check_same_type(input=input, branch=branch)
-    streams, channels = input.shape[-2:]
-    check_shape("branch", branch, input.shape)
-    check_shape("expand", expand, (streams, "hidden", channels))
-    check_shape("expand_bias", expand_bias, expand.shape[:2])
-    check_shape("reduce", reduce, expand.mT.shape)
-    check_shape("reduce_bias", reduce_bias, (streams, channels))
+    check_shape("branch", branch, input.shape)  # The operator sees only rows.
     expand, reduce, reduce_bias = (cast(x, input.dtype) for x in (expand, reduce, reduce_bias))
     layers = expand, expand_bias, reduce, reduce_bias
     if not runs_fused(input, needs="triton"):
@@ -74,6 +68,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The output, and then what is `Kept`, which has no rows without `keep`."""
     layers = Layers(expand, expand_bias, reduce, reduce_bias)
+    check_feed_forward(input, branch, *layers, eps, keep)
     output, kept = _launch_code(input, expand).forward(input, branch, layers, eps, keep)
     return output, *(kept or new_kept(input, expand, rows=0))
 
@@ -90,6 +85,7 @@ def _backward(
 
 @_forward.register_fake
 def _fake_forward(input: Tensor, branch: Any, expand: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    check_feed_forward(input, branch, expand, *rest)
     rows = input.shape[0] if rest[-1] else 0
     return input.new_empty(input.shape), *new_kept(input, expand, rows)
 

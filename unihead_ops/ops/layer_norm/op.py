@@ -7,9 +7,10 @@ from torch import Tensor
 
 from unihead_ops._runtime import runs_fused
 from unihead_ops.ops._autograd import refuse_double_backward
-from unihead_ops.ops._checks import check_floats, check_same_type, check_shape
+from unihead_ops.ops._checks import check_shape
 from unihead_ops.ops._tensors import wide_type
 from unihead_ops.ops.layer_norm import launch, reference
+from unihead_ops.ops.layer_norm.checks import check_layer_norm
 
 
 def add_layer_norm(
@@ -19,9 +20,7 @@ def add_layer_norm(
 
     The backward pass keeps only the second result, which the next layer keeps anyway.
     """
-    check_floats(input=input, branch=branch)
-    check_same_type(input=input, branch=branch)
-    check_shape("branch", branch, input.shape)
+    check_shape("branch", branch, input.shape)  # The operator sees only rows.
     if not runs_fused(input, needs="triton"):
         return reference.add_layer_norm(input, branch, eps=eps, centre=centre)
     rows = input.flatten(0, -2), None if branch is None else branch.flatten(0, -2)
@@ -31,7 +30,14 @@ def add_layer_norm(
     return total.view(input.shape) if with_total else input, normal.view(input.shape)
 
 
-_forward = torch.library.custom_op("unihead_ops::layer_norm", launch.forward, mutates_args=())
+@torch.library.custom_op("unihead_ops::layer_norm", mutates_args=())
+def _forward(
+    input: Tensor, branch: Tensor | None, eps: float, centre: float, with_total: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    check_layer_norm(input, branch, eps, centre, with_total)
+    return launch.forward(input, branch, eps, centre, with_total)
+
+
 _backward = torch.library.custom_op(
     "unihead_ops::layer_norm_backward", launch.backward, mutates_args=()
 )
@@ -39,6 +45,7 @@ _backward = torch.library.custom_op(
 
 @_forward.register_fake
 def _fake_forward(input: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    check_layer_norm(input, *rest)
     total = input.new_empty(input.shape if rest[-1] else 0)
     inverse_deviation = input.new_empty(input.shape[0], dtype=wide_type(input))
     return total, input.new_empty(input.shape), inverse_deviation

@@ -8,16 +8,13 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from unihead_ops._runtime import backend_for, runs_fused
-from unihead_ops.ops._checks import check_floats, check_shape
-from unihead_ops.ops._levels import level_tokens
 from unihead_ops.ops._tensors import wide_type
 from unihead_ops.ops.level_products import cpu, reference
+from unihead_ops.ops.level_products.checks import check_level_linear, check_level_outer
 
 
 def level_gram(tokens: Tensor, sizes: list[int]) -> Tensor:
     """`Σ x xᵀ` over each image's level of `(B, S, C)` tokens: `(B, levels, C, C)`, in float32."""
-    check_floats(tokens=tokens)
-    check_shape("tokens", tokens, ("B", sum(level_tokens(sizes)), "C"))
     if not runs_fused(tokens, needs="triton"):
         return reference.level_gram(tokens, sizes)
     return _outer(tokens, None, sizes)
@@ -25,9 +22,6 @@ def level_gram(tokens: Tensor, sizes: list[int]) -> Tensor:
 
 def level_linear(tokens: Tensor, matrices: Tensor, sizes: list[int]) -> Tensor:
     """Each of `(B, S, K)` tokens times its own of `(B, levels, M, K)` float32 matrices."""
-    check_floats(tokens=tokens, matrices=matrices)
-    check_shape("tokens", tokens, ("B", sum(level_tokens(sizes)), "K"))
-    check_shape("matrices", matrices, (tokens.shape[0], len(sizes) // 2, "M", tokens.shape[2]))
     if not runs_fused(tokens, needs="triton"):
         return reference.level_linear(tokens, matrices, sizes)
     return _linear(tokens, matrices.to(wide_type(tokens)), sizes)
@@ -44,16 +38,19 @@ def _launch_code(tokens: Tensor) -> ModuleType:
 @torch.library.custom_op("unihead_ops::level_outer", mutates_args=())
 def _outer(left: Tensor, right: Tensor | None, sizes: list[int]) -> Tensor:
     """`Σ left rightᵀ` for each image and level. Without `right`, it is `left` again."""
+    check_level_outer(left, right, sizes)
     return _launch_code(left).outer(left, right, sizes)
 
 
 @torch.library.custom_op("unihead_ops::level_linear", mutates_args=())
 def _linear(input: Tensor, matrices: Tensor, sizes: list[int]) -> Tensor:
+    check_level_linear(input, matrices, sizes)
     return _launch_code(input).linear(input, matrices, sizes)
 
 
 @_outer.register_fake
 def _fake_outer(left: Tensor, right: Tensor | None, sizes: list[int]) -> Tensor:
+    check_level_outer(left, right, sizes)
     images, _, width = left.shape
     columns = width if right is None else right.shape[2]
     return left.new_empty(images, len(sizes) // 2, width, columns, dtype=wide_type(left))
@@ -61,6 +58,7 @@ def _fake_outer(left: Tensor, right: Tensor | None, sizes: list[int]) -> Tensor:
 
 @_linear.register_fake
 def _fake_linear(input: Tensor, matrices: Tensor, sizes: list[int]) -> Tensor:
+    check_level_linear(input, matrices, sizes)
     return input.new_empty(*input.shape[:2], matrices.shape[2])
 
 

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 from unihead_ops._runtime import runs_fused
 from unihead_ops.ops._autograd import fake_gradients, refuse_double_backward, spread_gradients
 from unihead_ops.ops._tensors import cast
+from unihead_ops.ops.linear.checks import check_linear
 from unihead_ops.ops.linear.products import outer_products, project
 
 
@@ -23,6 +24,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @torch.library.custom_op("unihead_ops::linear", mutates_args=())
 def _forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    check_linear(input, weight, bias)
     return project(input, weight, bias)
 
 
@@ -36,7 +38,8 @@ def _backward(
 
 
 @_forward.register_fake
-def _fake_forward(input: Tensor, weight: Tensor, bias: Any) -> Tensor:
+def _fake_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    check_linear(input, weight, bias)
     return input.new_empty(input.shape[0], weight.shape[0])
 
 
