@@ -92,6 +92,15 @@ def count_matches(expected: Outputs, actual: Outputs) -> int:
     return int(min(same.any(axis=0).sum(), same.any(axis=1).sum()))
 
 
+def _opset() -> int | None:
+    """Return the exporter's default, unless the ONNX Runtime at hand could not run that."""
+    import onnxruntime
+
+    # It gained `DeformConv` in 1.25. Opset 18 has no such node, and gets gathers instead.
+    release = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+    return 18 if release < (1, 25) else None
+
+
 def _trace(detect: nn.Module, metadata: dict[str, str]) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
@@ -102,6 +111,7 @@ def _trace(detect: nn.Module, metadata: dict[str, str]) -> bytes:
             input_names=["image"],
             output_names=["boxes", "scores", "labels"],
             dynamic_shapes=({1: "height", 2: "width"},),
+            opset_version=_opset(),
             verbose=False,
         )
     assert program is not None

@@ -17,6 +17,8 @@ from unihead_models.errors import UserError
 from unihead_models.layers import prepare_convolutions
 from unihead_ops.nn import UniHead
 
+MAX_OPTION = 100  # for counts of blocks and layers, of which the papers use up to 6
+
 FAMILIES: dict[str, Any] = {
     "retinanet": RetinaNet,
     "freeanchor": FreeAnchor,
@@ -121,6 +123,8 @@ def _check_options(name: str, options: dict[str, Any], known: dict[str, Any]) ->
         if not _is_a(value, known[key]):
             expected = inspect.formatannotation(known[key])
             raise TypeError(f"the option {key} must be {expected}; got {value!r}")
+        if _is_a(value, int) and value > MAX_OPTION:
+            raise ValueError(f"the option {key} must be at most {MAX_OPTION}; got {value}")
 
 
 def _is_a(value: Any, annotation: Any) -> bool:

@@ -26,6 +26,13 @@ def round_up(size: Any, multiple: int) -> Any:
     return (size + multiple - 1) // multiple * multiple
 
 
+def chunks(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
+    """Slices of a table's rows, each small enough to compute at once."""
+    pairs = PAIRS_PER_CHUNK // (16 if device.type == "cpu" else 1)  # A CPU's stay in its cache.
+    step = max(pairs // max(columns, 1), 1)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
 @dataclass(frozen=True)
 class Normalization:
     """The pixels that a backbone expects: `(image - mean) / std`, for an image in [0, 1]."""
@@ -106,9 +113,7 @@ class Objects:
     def chunks(self, candidates: int) -> Iterator[slice]:
         """Slices of the `G` axis, each small enough to compare with that many candidates."""
         images, objects = self.labels.shape
-        pairs = PAIRS_PER_CHUNK // (16 if self.labels.is_cpu else 1)  # A CPU's stay in its cache.
-        step = max(pairs // (images * candidates), 1)
-        return (slice(start, start + step) for start in range(0, objects, step))
+        return chunks(objects, images * candidates, self.labels.device)
 
 
 def check_targets(targets: Sequence[Target] | None, batch: ImageBatch, masks: bool) -> None:

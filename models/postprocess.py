@@ -4,6 +4,7 @@ Values are read only on the CPU, to skip work that cannot change the result. So 
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,9 +15,20 @@ from unihead_models.anchors import is_free_to_read
 
 Detections = dict[str, Tensor]
 
-SCORE_THRESHOLD = 0.05
-PAIRS_PER_LEVEL = 1000
 DETECTIONS_PER_IMAGE = 100
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a detector reports of each image. The defaults are COCO's."""
+
+    max_detections: int = DETECTIONS_PER_IMAGE
+    min_score: float = 0.05  # of the class alone, before any centerness
+
+    @property
+    def pairs_per_level(self) -> int:
+        """How many (candidate, class) pairs go on to NMS, whose cost is their count squared."""
+        return min(max(1000, 10 * self.max_detections), 30_000)
 
 
 def best_pairs(logits: Tensor, limit: int, floor: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
@@ -39,17 +51,17 @@ def _top(logits: Tensor, limit: int, floor: float) -> tuple[Tensor, Tensor]:
     return logits.topk(torch.sym_min(count, limit))
 
 
-def _suppress(boxes: Tensor, scores: Tensor, nms_iou: float) -> Tensor:
+def _suppress(boxes: Tensor, scores: Tensor, nms_iou: float, limit: int) -> Tensor:
     """The best boxes that NMS leaves. Its cost is quadratic, and the best few often suffice."""
     if is_free_to_read(scores):
-        order, count = scores.argsort(descending=True, stable=True), 4 * DETECTIONS_PER_IMAGE
+        order, count = scores.argsort(descending=True, stable=True), 4 * limit
         while count < len(order):
             best = order[:count]
             kept = nms(boxes[best], scores[best], nms_iou)
-            if len(kept) >= DETECTIONS_PER_IMAGE:
-                return best[kept[:DETECTIONS_PER_IMAGE]]
+            if len(kept) >= limit:
+                return best[kept[:limit]]
             count *= 3
-    return nms(boxes, scores, nms_iou)[:DETECTIONS_PER_IMAGE]
+    return nms(boxes, scores, nms_iou)[:limit]
 
 
 def gather_boxes(boxes: Tensor, index: Tensor) -> Tensor:
@@ -64,6 +76,7 @@ def dense_detections(
     per_level: Sequence[int],
     extents: Tensor,
     nms_iou: float,
+    limits: Limits = Limits(),
 ) -> list[Detections]:
     """Keeps each level's best pairs, clips them, and suppresses overlaps class by class.
 
@@ -74,15 +87,16 @@ def dense_detections(
         per_level: The number of candidates on each level.
         extents: `(B, 2)` width and height of each image.
         nms_iou: The overlap above which the weaker box goes.
+        limits: How many detections to keep, and how weak they may be.
     """
     levels, start = [], 0
     for count in per_level:
         level = logits.narrow(1, start, count)
-        scores, index, labels = best_pairs(level, PAIRS_PER_LEVEL, SCORE_THRESHOLD)
+        scores, index, labels = best_pairs(level, limits.pairs_per_level, limits.min_score)
         levels.append((scores, index + start, labels))
         start += count
     scores, index, labels = (torch.cat(parts, 1) for parts in zip(*levels, strict=True))
-    confident = scores > SCORE_THRESHOLD
+    confident = scores > limits.min_score
     if centerness is not None:
         scores = scores * centerness.gather(1, index).sigmoid()
     boxes = box_ops.clip(gather_boxes(boxes, index), extents)
@@ -92,7 +106,8 @@ def dense_detections(
     detections = []
     for image in range(len(boxes)):
         kept = confident[image].nonzero()[:, 0]
-        kept = kept[_suppress(apart[image, kept], scores[image, kept], nms_iou)]
+        best = _suppress(apart[image, kept], scores[image, kept], nms_iou, limits.max_detections)
+        kept = kept[best]
         detections.append(
             {
                 "boxes": boxes[image, kept],

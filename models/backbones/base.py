@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from unihead_models.inputs import Normalization
+from unihead_models.inputs import Normalization, round_up
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,12 @@ class Backbone(nn.Module):
         body: timm's network.
         channels: The width of each map.
         normalization: What the network expects of its input.
+        idle_parameters: The names of those that only serve maps which the detector leaves out.
     """
 
     body: Any
     size_multiple = 32  # of the input's height and width
+    idle_parameters: tuple[str, ...] = ()
 
     def __init__(
         self, name: str, strides: Sequence[int], pretrained: bool, **timm_options: Any
@@ -91,6 +93,10 @@ class Backbone(nn.Module):
         if self.training and not self._frozen_statistics:
             # The last map of one tiny image is a single cell, which has no variance.
             self._use_batch_statistics(images > 1 or max(height, width) > self._reductions[-1])
+        patch = self._reductions[-1]
+        if patch & (patch - 1):  # DINOv2's patches of 14 pixels do not tile a padded batch.
+            fitted = round_up(height, patch), round_up(width, patch)
+            pixels = F.interpolate(pixels, fitted, mode="bilinear")
         maps = []
         for x, stride, reduction in zip(
             self.feature_maps(pixels), self.strides, self._reductions, strict=True
@@ -98,6 +104,10 @@ class Backbone(nn.Module):
             if reduction != stride:  # A plain vision transformer has all its maps at one stride.
                 x = F.interpolate(x, (height // stride, width // stride), mode="bilinear")
             maps.append(x.contiguous(memory_format=torch.channels_last))
+        if self.training and self.idle_parameters:
+            # DDP refuses a parameter that gets no gradient.
+            idle = sum(self.get_parameter(name).sum() for name in self.idle_parameters)
+            maps[-1] = maps[-1] + 0 * idle
         return maps
 
     def feature_maps(self, pixels: Tensor) -> list[Tensor]:

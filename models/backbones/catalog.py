@@ -1,9 +1,11 @@
 """Backbones by name."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import timm
+import torch
 
 from unihead_models.backbones.base import Backbone, BackboneOptions, Freezing
 from unihead_models.backbones.resnet import ResNet
@@ -25,6 +27,7 @@ BACKBONES = {
     "swin_t": _Entry(Swin, "swin_tiny_patch4_window7_224", "ms_in1k", 0.2),
     "swin_b": _Entry(Swin, "swin_base_patch4_window12_384", "ms_in22k", 0.3),
 }
+_TRIAL_SIZE = (160, 224)  # An odd number of cells each way, at a stride of 32.
 
 
 def is_backbone(name: str) -> bool:
@@ -67,15 +70,40 @@ def create_backbone(
     config = timm.get_pretrained_cfg(timm_name)
     if entry.kind is Backbone and config is not None and config.fixed_input_size:
         timm_options["dynamic_img_size"] = True
-    try:
-        backbone = entry.kind(timm_name, strides, pretrained, **timm_options)
-    except TypeError as error:
-        if "dynamic_img_size" not in str(error):
-            raise
-        raise ValueError(f"timm's {name} takes one image size only; a detector needs any") from None
+    with torch.inference_mode(False):  # The trial needs gradients.
+        try:
+            backbone = entry.kind(timm_name, strides, pretrained, **timm_options)
+        except (AssertionError, IndexError, TypeError) as error:
+            if "dynamic_img_size" in str(error):
+                message = f"timm's {name} takes one image size only; a detector needs any"
+                raise ValueError(message) from None
+            raise _unfit(name, f"building it fails with {error!r}") from error
+        if name not in BACKBONES:
+            backbone.idle_parameters = _try_out(name, backbone)
 
     if options.caffe_style and isinstance(backbone, ResNet):
         backbone.make_caffe_style()
     if options.freeze_backbone:
         backbone.freeze(freezing)
     return backbone
+
+
+def _try_out(name: str, backbone: Backbone) -> tuple[str, ...]:
+    """Raises unless a training step works. Returns the parameters that get no gradient."""
+    trial = copy.deepcopy(backbone)  # A step changes running statistics, and fills caches.
+    sample = next(trial.parameters())
+    pixels = sample.new_zeros(2, 3, *_TRIAL_SIZE)
+    try:
+        with torch.random.fork_rng([sample.device] if sample.is_cuda else []), torch.enable_grad():
+            maps = trial(pixels)
+            torch.stack([x.sum() for x in maps]).sum().backward()
+    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+        raise _unfit(name, f"an image of {_TRIAL_SIZE} fails with {error!r}") from error
+    for x, stride in zip(maps, trial.strides, strict=True):
+        if x.shape[2:] != tuple(side // stride for side in _TRIAL_SIZE):
+            raise _unfit(name, "its feature maps do not cover the image, as it does not pad")
+    return tuple(key for key, p in trial.named_parameters() if p.requires_grad and p.grad is None)
+
+
+def _unfit(name: str, reason: str) -> ValueError:
+    return ValueError(f"timm's {name} cannot be a detector's backbone: {reason}")

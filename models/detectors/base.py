@@ -1,8 +1,10 @@
 """The calling convention that all detectors share."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +12,10 @@ from torch import Tensor, nn
 from unihead_models.anchors import SIZE_MULTIPLE
 from unihead_models.backbones import Backbone, Freezing
 from unihead_models.inputs import ImageBatch, Objects, Target, check_targets, checking_values
-from unihead_models.postprocess import Detections
+from unihead_models.postprocess import Detections, Limits
 
 Losses = dict[str, Tensor]
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class Detector(nn.Module):
@@ -24,6 +27,7 @@ class Detector(nn.Module):
     Attributes:
         name, num_classes, options: `create_model(name, num_classes, **options)` rebuilds it.
         needs_masks: Whether targets must have `masks`.
+        limits: How many detections it reports, and how weak. `with_limits` changes them.
     """
 
     backbone_strides: ClassVar[tuple[int, ...]] = (8, 16, 32)
@@ -35,6 +39,7 @@ class Detector(nn.Module):
 
     name: str
     options: dict[str, Any]
+    limits = Limits()
 
     def __init__(self, backbone: Backbone, num_classes: int) -> None:
         super().__init__()
@@ -53,6 +58,19 @@ class Detector(nn.Module):
         with checking_values(targets, self.num_classes):
             objects = Objects.pack(targets, self.num_classes, batch.pixels.device)
             return self.losses(batch, objects, targets)
+
+    def with_limits(
+        self, max_detections: int | None = None, min_score: float | None = None
+    ) -> "Detector":
+        """The same layers, as a detector that reports more or less. This one is left as it is."""
+        given = {"max_detections": max_detections, "min_score": min_score}
+        limited = sharing_layers(self)
+        limited.limits = replace(self.limits, **{k: v for k, v in given.items() if v is not None})
+        return limited
+
+    def with_lazy_masks(self) -> "Detector":
+        """The same layers, as a detector that makes each row of `masks` only when it is read."""
+        return self
 
     def detect(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """One image's boxes, scores and labels: tensors in and out, for export."""
@@ -76,6 +94,13 @@ class Detector(nn.Module):
     def detections(self, batch: ImageBatch) -> list[Detections]:
         """Each image's detections, in float32."""
         raise NotImplementedError
+
+
+def sharing_layers(module: Module) -> Module:
+    """A copy whose settings and children can be replaced without touching `module`."""
+    twin = copy.copy(module)
+    twin._modules = dict(module._modules)
+    return twin
 
 
 def full_precision(tensor: Tensor) -> AbstractContextManager:

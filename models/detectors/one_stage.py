@@ -97,4 +97,5 @@ class OneStageDetector(Detector):
             [cells * len(self.anchor_shapes) for cells in grid.counts],
             extents,
             self.nms_iou,
+            self.limits,
         )

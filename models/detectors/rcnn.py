@@ -5,22 +5,28 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
-from torchvision.models.detection.roi_heads import paste_masks_in_image
+from torchvision.models.detection.roi_heads import fastrcnn_loss
 from torchvision.ops.poolers import LevelMapper
 
 from unihead_models.backbones import Backbone
-from unihead_models.detectors.base import Detector, Losses
+from unihead_models.detectors.base import Detector, Losses, sharing_layers
 from unihead_models.inputs import ImageBatch, Objects, Target
 from unihead_models.layers import WIDTH, head_conv
 from unihead_models.necks import FeaturePyramid
 from unihead_models.postprocess import Detections
+from unihead_models.regions import ChunkedMatcher, LazyMasks, mask_targets
 
 _ANCHOR_SIDES = (32, 64, 128, 256, 512)
 _ANCHOR_RATIOS = (0.5, 1.0, 2.0)
 _RPN_WIDTH = 128
+_PROPOSALS = 1000  # torchvision's count for inference,
+_PROPOSALS_PER_DETECTION = 3  # which grows with the limit on detections.
+
+Levels = dict[str, Tensor]
 
 
 class UniHeadRPNHead(nn.Module):
@@ -71,6 +77,9 @@ class FasterRCNN(Detector):
             rpn_head=None if tower is None else UniHeadRPNHead(tower, _RPN_WIDTH),
         )
         self.rpn, self.roi_heads = assembled.rpn, assembled.roi_heads
+        matcher = self.rpn.proposal_matcher
+        self.rpn.proposal_matcher = ChunkedMatcher(matcher.high_threshold, matcher.low_threshold)
+        self.rpn.box_similarity = ChunkedMatcher.uncompared
         self.rpn.head.register_forward_hook(_widen_outputs)
         for branch in ("box", "mask") if self.needs_masks else ("box",):
             getattr(self.roi_heads, f"{branch}_head").register_forward_pre_hook(_match_weights)
@@ -99,35 +108,67 @@ class FasterRCNN(Detector):
             regions = levels[0].new_zeros(heads.detections_per_img, WIDTH, 14, 14)
             heads.mask_predictor(heads.mask_head(regions))
 
-    def _run(
+    def with_limits(
+        self, max_detections: int | None = None, min_score: float | None = None
+    ) -> Detector:
+        limited: Any = super().with_limits(max_detections, min_score)
+        limited.rpn, limited.roi_heads = rpn, heads = (
+            sharing_layers(self.rpn),
+            sharing_layers(self.roi_heads),
+        )
+        if min_score is not None:
+            heads.score_thresh = min_score
+        if max_detections is not None:
+            heads.detections_per_img = max_detections
+            proposals = {"testing": max(_PROPOSALS, _PROPOSALS_PER_DETECTION * max_detections)}
+            rpn._pre_nms_top_n = rpn._pre_nms_top_n | proposals
+            rpn._post_nms_top_n = rpn._post_nms_top_n | proposals
+        return limited
+
+    def _propose(
         self, batch: ImageBatch, targets: list[dict[str, Tensor]] | None = None
-    ) -> tuple[list[Detections], Losses]:
+    ) -> tuple[Levels, list[Tensor], Losses]:
         levels = {str(index): x for index, x in enumerate(self.pyramid(batch))}
-        proposals, rpn_losses = self.rpn(ImageList(batch.pixels, batch.sizes), levels, targets)
+        proposals, losses = self.rpn(ImageList(batch.pixels, batch.sizes), levels, targets)
         # RoIAlign wants NCHW in the boxes' type. Converting here serves both branches.
         layout = torch.contiguous_format
         levels = {name: x.to(torch.float32, memory_format=layout) for name, x in levels.items()}
-        found, roi_losses = self.roi_heads(levels, proposals, batch.sizes, targets)
-        return found, rpn_losses | roi_losses
+        return levels, proposals, losses
+
+    def _branch(self, name: str, levels: Levels, regions: list[Tensor], batch: ImageBatch) -> Any:
+        pool, head, predictor = (
+            getattr(self.roi_heads, f"{name}_{part}") for part in ("roi_pool", "head", "predictor")
+        )
+        return predictor(head(pool(levels, regions, batch.sizes)))
 
     def losses(self, batch: ImageBatch, objects: Objects, targets: Sequence[Target]) -> Losses:
-        shifted = []
-        for image, count in enumerate(objects.counts):
-            # torchvision keeps label 0 for the background.
-            boxes, labels = objects.boxes[image, :count], objects.labels[image, :count] + 1
-            shifted.append({"boxes": boxes, "labels": labels})
-            if self.needs_masks:
-                masks = targets[image]["masks"].reshape(count, *batch.sizes[image])
-                shifted[-1]["masks"] = masks.to(boxes.device, non_blocking=masks.is_cpu).bool()
-        return self._run(batch, shifted)[1]
+        shifted = [  # torchvision keeps label 0 for the background.
+            {
+                "boxes": objects.boxes[image, :count],
+                "labels": objects.labels[image, :count] + 1,
+                "masks": targets[image].get("masks"),
+            }
+            for image, count in enumerate(objects.counts)
+        ]
+        levels, proposals, losses = self._propose(batch, shifted)
+        regions, owners, labels, deltas = self.roi_heads.select_training_samples(proposals, shifted)
+        losses["loss_classifier"], losses["loss_box_reg"] = fastrcnn_loss(
+            *self._branch("box", levels, regions, batch), labels, deltas
+        )
+        if self.needs_masks:  # torchvision's own step turns every object's mask into floats.
+            regions, owners, labels = (
+                [x[label > 0] for x, label in zip(values, labels, strict=True)]
+                for values in (regions, owners, labels)
+            )
+            logits = self._branch("mask", levels, regions, batch)
+            masks = [target["masks"] for target in targets]
+            losses["loss_mask"] = _mask_loss(logits, masks, regions, owners, torch.cat(labels))
+        return losses
 
     def detections(self, batch: ImageBatch) -> list[Detections]:
-        detections = self._run(batch)[0]
-        for found, size in zip(detections, batch.sizes, strict=True):
-            found["labels"] = found["labels"] - 1
-            if self.needs_masks:
-                found["masks"] = paste_masks_in_image(found["masks"], found["boxes"], size)
-        return detections
+        levels, proposals, _ = self._propose(batch)
+        detections, _ = self.roi_heads(levels, proposals, batch.sizes)
+        return [found | {"labels": found["labels"] - 1} for found in detections]
 
 
 class MaskRCNN(FasterRCNN):
@@ -137,6 +178,30 @@ class MaskRCNN(FasterRCNN):
     """
 
     needs_masks = True
+    _lazy_masks = False
+
+    def with_lazy_masks(self) -> Detector:
+        lazy = sharing_layers(self)
+        lazy._lazy_masks = True
+        return lazy
+
+    def detections(self, batch: ImageBatch) -> list[Detections]:
+        detections: list[dict[str, Any]] = super().detections(batch)
+        for found, size in zip(detections, batch.sizes, strict=True):
+            masks = LazyMasks(found["masks"], found["boxes"], size)
+            found["masks"] = masks if self._lazy_masks else masks.all()
+        return detections
+
+
+def _mask_loss(
+    logits: Tensor, masks: list[Tensor], regions: list[Tensor], owners: list[Tensor], labels: Tensor
+) -> Tensor:
+    if not len(logits):
+        return logits.sum()  # Zero, but every layer still gets a gradient.
+    images = zip(masks, regions, owners, strict=True)
+    truth = torch.cat([mask_targets(*image, logits.shape[-1]) for image in images])
+    own = logits[torch.arange(len(labels), device=labels.device), labels]
+    return F.binary_cross_entropy_with_logits(own, truth)
 
 
 def _match_weights(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:

@@ -15,7 +15,7 @@ from unihead_models.detectors.base import Detector, Losses, full_precision
 from unihead_models.inputs import ImageBatch, Objects, Target, constant
 from unihead_models.layers import WIDTH, conv_block, flatten_levels
 from unihead_models.losses import mean_over_processes
-from unihead_models.postprocess import Detections, best_pairs, gather_boxes
+from unihead_models.postprocess import Detections, Limits, best_pairs, gather_boxes
 from unihead_models.transformer.geometry import TokenLayout, sine_code
 from unihead_models.transformer.layers import (
     LEVELS,
@@ -54,6 +54,7 @@ class TSST(Detector):
 
     freezing = Freezing(early_stages=False, norm_affine=True)
     size_multiple = 1
+    limits = Limits(QUERIES, min_score=0)
 
     def __init__(
         self,
@@ -151,7 +152,9 @@ class TSST(Detector):
         """The predictions of the decoder's queries, and of the encoder's tokens."""
         memory, layout = self.encode(batch)
         tokens = self.propose(memory, layout)
-        best = tokens.logits[0, :, :, 0].topk(torch.sym_min(QUERIES, memory.shape[1])).indices
+        # A query finds one object at most. They have no weights of their own, so any count works.
+        count = torch.sym_min(max(QUERIES, self.limits.max_detections), memory.shape[1])
+        best = tokens.logits[0, :, :, 0].topk(count).indices
         return self.decode(gather_boxes(tokens.boxes[0].detach(), best), memory, layout), tokens
 
     def losses(self, batch: ImageBatch, objects: Objects, targets: Sequence[Target]) -> Losses:
@@ -172,7 +175,7 @@ class TSST(Detector):
 
     def detections(self, batch: ImageBatch) -> list[Detections]:
         queries, _ = self.predict(batch)
-        scores, index, labels = best_pairs(queries.logits[-1], QUERIES)
+        scores, index, labels = best_pairs(queries.logits[-1], self.limits.max_detections)
         boxes = from_centres(*gather_boxes(queries.boxes[-1], index).chunk(2, -1))
         boxes = clip(boxes * batch.extents.repeat(1, 2)[:, None], batch.extents)
         return [

@@ -34,6 +34,28 @@ def test_a_network_of_one_image_size_is_refused():
         create_model("atss_maxvit_tiny_tf_224")
 
 
+@pytest.mark.parametrize("name", ["vit_small_patch14_dinov2", "hrnet_w18_small"])
+def test_unusual_networks_train_every_parameter(name):
+    with torch.device("meta"):
+        model = create_model(f"atss_{name}", 2)
+    target = {"boxes": torch.tensor([[4.0, 4, 40, 40]]), "labels": torch.tensor([1])}
+    sum(model([torch.empty(3, 64, 96, device="meta")], [target]).values()).backward()
+    assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.parametrize("name", ["inception_v3", "halonet26t"])
+def test_a_network_that_cannot_serve_is_refused_by_name(name):
+    with pytest.raises(ValueError, match=f"timm's {name} cannot be"), torch.device("meta"):
+        create_model(f"atss_{name}")
+
+
+def test_trying_a_network_out_leaves_no_trace():
+    with torch.inference_mode():
+        backbone = create_backbone("resnet10t", (8, 16, 32), Freezing(), BackboneOptions(False))
+    assert backbone.body.bn1.num_batches_tracked == 0
+    assert all(parameter.grad is None for parameter in backbone.parameters())
+
+
 @pytest.mark.parametrize("entry", BACKBONES.values(), ids=BACKBONES)
 def test_default_weights_are_known_to_timm(entry):
     assert timm.get_pretrained_cfg(f"{entry.architecture}.{entry.tag}").hf_hub_id

@@ -182,6 +182,28 @@ def test_frozen_statistics_stay_put():
     assert not model.backbone.body.layer4[0].bn1.running_mean.any()
 
 
+@pytest.mark.parametrize("family", ["gfl", "faster_rcnn", "tsst"])
+@torch.no_grad()
+def test_limits_are_changed_on_a_copy(family):
+    model = create_model(f"{family}_r18", CLASSES, **SMALL_DECODERS.get(family, {})).eval()
+    if family == "gfl":  # Small boxes, which NMS leaves alone.
+        model.box_predictor.bias.copy_(-2.0 * torch.arange(17).repeat(4))
+
+    def count(detector):
+        return len(detector([torch.full((3, 128, 160), 0.5)])[0]["boxes"])
+
+    before = count(model)
+    assert count(model.with_limits(350, min_score=0.001)) == 350
+    assert count(model.with_limits(7, min_score=0.001)) == 7
+    assert count(model) == before == {"gfl": 0, "faster_rcnn": 100, "tsst": 300}[family]
+
+
+def test_a_transformer_has_a_query_for_each_detection():
+    model = small_model("tsst").with_limits(350)
+    queries, _ = model.predict(model.pack([torch.rand(3, 128, 160)]))
+    assert queries.boxes.shape[2] == 350
+
+
 def test_gflv2_never_reports_its_spare_class():
     model = small_model("gflv2", unihead=False)
     torch.nn.init.constant_(model.class_predictor.bias[-1:], 10)

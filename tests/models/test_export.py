@@ -8,6 +8,7 @@ from tests.models.samples import CLASSES, OBJECTS, confident_model, picture, uni
 from unihead_models import export
 from unihead_models.errors import UserError
 from unihead_models.weights import save
+from unihead_ops import deform_conv2d
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -91,6 +92,22 @@ def test_a_model_that_cannot_be_traced_gets_a_message(tmp_path):
     model = confident_model("gfl_r18").card.attach(Branching(fault=0))
     with pytest.raises(UserError, match=r"cannot export gfl_r18 to ONNX: .*data-dependent"):
         export.export_onnx(model, tmp_path / "model.onnx")
+
+
+class Deformable(Brightest):
+    def detect(self, image):
+        offset = image[None, :2] - 0.5
+        return super().detect(deform_conv2d(image[None], offset, torch.eye(3)[..., None, None])[0])
+
+
+@pytest.mark.parametrize(("release", "has_node"), [("1.23.2", False), ("1.25.0", True)])
+def test_an_older_runtime_gets_only_nodes_that_it_has(monkeypatch, tmp_path, release, has_node):
+    if has_node and export._opset():
+        pytest.skip("this ONNX Runtime has no DeformConv")
+    monkeypatch.setattr(onnxruntime, "__version__", release)
+    model = confident_model("gfl_r18").card.attach(Deformable(fault=0))
+    export.export_onnx(model, file := tmp_path / "model.onnx")
+    assert ("DeformConv" in {node.op_type for node in onnx.load(file).graph.node}) == has_node
 
 
 def test_two_stage_detectors_are_refused(tmp_path):

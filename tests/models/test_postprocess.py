@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from unihead_models import create_model, postprocess
-from unihead_models.postprocess import best_pairs, dense_detections
+from unihead_models.postprocess import Limits, best_pairs, dense_detections
 
 EXTENTS = torch.tensor([[100, 100]])
 
@@ -19,14 +19,21 @@ def test_best_pairs_are_those_of_a_full_sort(limit):
 
 
 def test_each_level_keeps_a_thousand_pairs_before_centerness(monkeypatch):
-    monkeypatch.setattr(postprocess, "DETECTIONS_PER_IMAGE", 5000)
+    monkeypatch.setattr(Limits, "pairs_per_level", Limits().pairs_per_level)
     corners = torch.cartesian_prod(torch.arange(40.0), torch.arange(40.0))
     boxes = torch.cat([corners, corners + 1], -1)[None]  # None overlaps another.
     logits = torch.linspace(3, -1, 1600).view(1, -1, 1)
     centerness = -3 * logits[..., 0]  # It favours exactly those that the cut drops.
-    (found,) = dense_detections(logits, boxes, centerness, [1500, 100], EXTENTS, 0.5)
+    (found,) = dense_detections(logits, boxes, centerness, [1500, 100], EXTENTS, 0.5, Limits(5000))
     kept = (found["boxes"][:, 0] * 40 + found["boxes"][:, 1]).long()
     assert sorted(kept.tolist()) == [*range(1000), *range(1500, 1600)]
+
+
+def test_a_higher_limit_also_lets_more_pairs_through():
+    corners = torch.cartesian_prod(torch.arange(40.0), torch.arange(40.0))
+    boxes, logits = torch.cat([corners, corners + 1], -1)[None], torch.rand(1, 1600, 1)
+    (found,) = dense_detections(logits, boxes, None, [1600], EXTENTS, 0.5, Limits(1500))
+    assert len(found["boxes"]) == 1500
 
 
 @pytest.mark.parametrize(("mean", "spread"), [(-9, 60), (-5, 60), (0, 60), (0, 12), (0, 1)])
