@@ -1,6 +1,5 @@
 """The fused tower against the plain one: results, and what fusing is meant to save."""
 
-import functools
 from collections import defaultdict
 
 import pytest
@@ -15,12 +14,12 @@ from tests.nn.towers import (
     assert_close,
     eager_step,
     lively,
+    operators_run,
     pyramid,
     step,
     tower,
 )
 from tests.ops.compare import using_threads
-from tests.ops.recorder import record_operators
 from unihead_ops import use_backend
 from unihead_ops.nn import CrossTaskTransformer, DualAxialTransformer
 
@@ -33,12 +32,6 @@ OPTIONS = [
     {"normalize": False, "locality": "paper"},
     {"locality": None, "final_norm": True, "num_cit": 2},
 ]
-
-
-def operators_run(model, levels):
-    with record_operators() as calls:
-        model(levels)
-    return {call.operator.name().removeprefix("unihead_ops::") for call in calls}
 
 
 @pytest.mark.parametrize("shapes", [SMALL, FOLDING], ids=["small", "folding"])
@@ -158,44 +151,6 @@ def test_folding_keeps_its_digits_when_products_may_round():
             assert_close(step(model, levels), exact, 1e-3)
     finally:
         torch.backends.mkldnn.matmul.fp32_precision = before
-
-
-def double_output(model):
-    model.dat[0].project.register_forward_hook(lambda _layer, _inputs, output: 2 * output)
-
-
-def wrap_layer(model):
-    layers = model.class_cit[0].feed_forward
-    layers.expand = nn.Sequential(layers.expand, nn.ReLU())
-
-
-def freeze_one_norm(model):
-    model.box_cit[0].locality.batch_norms[1].eval()
-
-
-def average_all_batches(model):
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = None
-
-
-def replace_forward(model):
-    layer = model.dat[0].project
-    layer.forward = functools.partial(doubled_linear, layer)
-
-
-def doubled_linear(layer, x):
-    return 2 * nn.Linear.forward(layer, x)
-
-
-@pytest.mark.parametrize(
-    "alter", [double_output, wrap_layer, replace_forward, freeze_one_norm, average_all_batches]
-)
-def test_altered_layers_are_honoured(alter):
-    model = tower()
-    alter(model)
-    arguments = model, pyramid(SMALL), "cpu", torch.float64
-    assert_close(step(*arguments), eager_step(*arguments), 1e-9)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)

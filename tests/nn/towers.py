@@ -5,6 +5,7 @@ import copy
 import torch
 
 from tests.ops.compare import incoming_gradient, poisoned_buffers
+from tests.ops.recorder import record_operators
 from unihead_ops import use_backend
 from unihead_ops.nn import UniHead
 
@@ -58,6 +59,12 @@ def step(model, levels, device="cpu", dtype=torch.float32, *, autocast=None, wra
 def eager_step(*arguments, **options):
     with use_backend("eager"):
         return step(*arguments, **options)
+
+
+def operators_run(model, levels):
+    with record_operators() as calls:
+        model(levels)
+    return {call.operator.name().removeprefix("unihead_ops::") for call in calls}
 
 
 def assert_close(actual, expected, tolerance):

@@ -1,10 +1,31 @@
 """The small layers that the tower's blocks are made of, with their initial values."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unihead_ops.nn._folding import fold_norms, stacked
+from unihead_ops.nn._recognition import (
+    has_parameters,
+    is_layer_norm,
+    is_linear,
+    is_stock,
+    layers_of,
+)
+from unihead_ops.ops.feed_forward import feed_forward
+from unihead_ops.ops.linear import linear
 
-def linear(in_features: int, out_features: int, *, bias: bool = True) -> nn.Linear:
+
+class ResidualSum(NamedTuple):
+    """Tokens as a sum that is still to be done, which the next norm does as it reads."""
+
+    residual: Tensor
+    branch: Tensor
+
+
+def new_linear(in_features: int, out_features: int, *, bias: bool = True) -> nn.Linear:
     layer = nn.Linear(in_features, out_features, bias=bias)
     nn.init.trunc_normal_(layer.weight, std=0.02)
     if layer.bias is not None:
@@ -19,8 +40,19 @@ def initialised(conv: nn.Conv2d) -> nn.Conv2d:
     return conv
 
 
-def depthwise(channels: int, size: int) -> nn.Conv2d:
+def new_depthwise(channels: int, size: int) -> nn.Conv2d:
     return initialised(nn.Conv2d(channels, channels, size, padding=size // 2, groups=channels))
+
+
+def normed_linear(normal: Tensor, norm: nn.LayerNorm, layer: nn.Linear) -> Tensor:
+    """`layer(norm(x))`, from tokens that are already normalised."""
+    weight, bias = fold_norms([norm], [layer])
+    return linear(normal, weight.squeeze(0), bias.squeeze(0))
+
+
+def side_by_side(layers: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
+    """The weight and bias of per-channel layers, as those of one wider layer."""
+    return stacked(layers, "weight").flatten(0, 1), stacked(layers, "bias").flatten()
 
 
 class FeedForward(nn.Module):
@@ -29,18 +61,36 @@ class FeedForward(nn.Module):
     def __init__(self, channels: int, hidden: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(channels)
-        self.expand = linear(channels, hidden)
-        self.reduce = linear(hidden, channels)
+        self.expand = new_linear(channels, hidden)
+        self.reduce = new_linear(hidden, channels)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.reduce(F.gelu(self.expand(self.norm(x))))
+
+
+def is_feed_forward(block: object, channels: int, hidden: int) -> bool:
+    if not is_stock(block, FeedForward):
+        return False
+    layers = layers_of(block)
+    return (
+        is_layer_norm(layers.get("norm"), channels)
+        and is_linear(layers.get("expand"), channels, hidden)
+        and is_linear(layers.get("reduce"), hidden, channels)
+    )
+
+
+def fused_feed_forward(blocks: Sequence[FeedForward], x: ResidualSum) -> Tensor:
+    """`x + block(x)` for each stream of `(B, S, streams, C)` tokens, and its own block."""
+    expand = fold_norms([block.norm for block in blocks], [block.expand for block in blocks])
+    reduce = [stacked([block.reduce for block in blocks], name) for name in ("weight", "bias")]
+    return feed_forward(*x, *expand, *reduce, eps=blocks[0].norm.eps)
 
 
 class LevelBatchNorm(nn.BatchNorm2d):
     """BatchNorm that takes its running values for one 1×1 map, which has no variance."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.training and input.numel() == self.num_features:
+        if self.training and self.track_running_stats and input.numel() == self.num_features:
             # Finer levels of the next call update the buffers in place before this one's backward.
             mean, variance = (x.clone() for x in self.running_values())
             return F.batch_norm(input, mean, variance, self.weight, self.bias, eps=self.eps)
@@ -50,3 +100,28 @@ class LevelBatchNorm(nn.BatchNorm2d):
         assert self.running_mean is not None
         assert self.running_var is not None
         return self.running_mean, self.running_var
+
+
+def is_batch_norm(layer: object, channels: int) -> bool:
+    """Whether `layer` is a `LevelBatchNorm` that keeps exponential averages, as it is built to."""
+    if not (is_stock(layer, LevelBatchNorm) and has_parameters(layer, (channels,), bias=True)):
+        return False
+    mean, variance, steps = running_buffers(layer)
+    return (
+        layer.track_running_stats
+        and layer.momentum is not None
+        and mean is not None
+        and variance is not None
+        and steps is not None
+        and mean.shape == variance.shape == (channels,)
+    )
+
+
+def running_buffers(norm: LevelBatchNorm) -> tuple[Any, Any, Any]:
+    """The mean, the variance and the number of steps, each None if it is no longer a buffer."""
+    buffers = norm._buffers
+    return (
+        buffers.get("running_mean"),
+        buffers.get("running_var"),
+        buffers.get("num_batches_tracked"),
+    )

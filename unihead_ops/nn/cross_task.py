@@ -1,20 +1,57 @@
-"""The cross-task interaction transformer (CIT), in which one task's stream reads the other's."""
+"""The cross-task interaction transformer (CIT), in which one task's stream reads the other's.
 
-from typing import Literal
+In the fused form, tokens are `(B, S, streams, C)`. A pair of blocks is two streams, which go
+through each step together, with their parameters side by side. So the two must agree in every
+setting that a launch takes only once.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unihead_ops.nn import _fused
 from unihead_ops.nn._checks import check_count, check_maps
-from unihead_ops.nn._layers import FeedForward, LevelBatchNorm, depthwise, linear
+from unihead_ops.nn._folding import CENTRE, attention_should_fold, folded_attention, stacked
+from unihead_ops.nn._layers import (
+    FeedForward,
+    LevelBatchNorm,
+    ResidualSum,
+    fused_feed_forward,
+    is_batch_norm,
+    is_feed_forward,
+    new_depthwise,
+    new_linear,
+    normed_linear,
+    running_buffers,
+    side_by_side,
+)
+from unihead_ops.nn._recognition import (
+    are_distinct,
+    call_can_fuse,
+    is_depthwise,
+    is_layer_norm,
+    is_linear,
+    is_stock,
+    layers_of,
+    members,
+)
 from unihead_ops.ops._checks import check_shape
+from unihead_ops.ops._levels import level_sizes, level_tokens, to_levels, to_tokens
+from unihead_ops.ops._tensors import autocast, cast, wide_type
 from unihead_ops.ops.channel_attention import channel_attention_levels
+from unihead_ops.ops.depthwise import depthwise
+from unihead_ops.ops.layer_norm import add_layer_norm
+from unihead_ops.ops.linear import linear
 
 HEADS = 2
+EXPANSION = 2  # Of the feed-forward layer.
 
 LocalityForm = Literal["released", "paper"]
+# The size of each convolution, and how many of them GELU and BatchNorm follow.
+_LOCALITY_FORMS = {"released": ((1, 3, 3, 1), 3), "paper": ((1, 3, 1), 0)}
 
 
 class CrossTaskAttention(nn.Module):
@@ -27,11 +64,11 @@ class CrossTaskAttention(nn.Module):
         self.normalize = normalize
         self.own_norm = nn.LayerNorm(channels)
         self.other_norm = nn.LayerNorm(channels)
-        self.query = linear(channels, channels, bias=False)
+        self.query = new_linear(channels, channels, bias=False)
         # Each gives half of every head's keys and values: (key or value, head, half a head).
-        self.own_key_value = linear(channels, channels, bias=False)
-        self.other_key_value = linear(channels, channels, bias=False)
-        self.project = linear(channels, channels)
+        self.own_key_value = new_linear(channels, channels, bias=False)
+        self.other_key_value = new_linear(channels, channels, bias=False)
+        self.project = new_linear(channels, channels)
         if normalize:
             self.temperature = nn.Parameter(torch.ones(HEADS))
         else:
@@ -41,6 +78,31 @@ class CrossTaskAttention(nn.Module):
         own, other = self.own_norm(own), self.other_norm(other)
         projections = self.query(other), self.own_key_value(own), self.other_key_value(other)
         return self.project(self.attend(*projections, sizes))
+
+    def recognises_itself(self, channels: int) -> bool:
+        layers = layers_of(self)
+        own_norm, other_norm = layers.get("own_norm"), layers.get("other_norm")
+        return (
+            is_layer_norm(own_norm, channels)
+            and is_layer_norm(other_norm, channels)
+            and own_norm.eps == other_norm.eps
+            and is_linear(layers.get("query"), channels, channels, bias=False)
+            and is_linear(layers.get("own_key_value"), channels, channels, bias=False)
+            and is_linear(layers.get("other_key_value"), channels, channels, bias=False)
+            and is_linear(layers.get("project"), channels, channels)
+            and self.temperature.shape == (HEADS,)
+            and "attend" not in self.__dict__  # Folding skips it.
+        )
+
+    def fused(self, own: Tensor, other: Tensor, sizes: list[int]) -> Tensor:
+        """`forward`, from tokens that are already normalised."""
+        attended = self.attend(
+            normed_linear(other, self.other_norm, self.query),
+            normed_linear(own, self.own_norm, self.own_key_value),
+            normed_linear(other, self.other_norm, self.other_key_value),
+            sizes,
+        )
+        return linear(attended, self.project.weight, self.project.bias)
 
     def attend(self, query: Tensor, own: Tensor, other: Tensor, sizes: list[int]) -> Tensor:
         """The attention between three projections of the tokens, each `(B, S, C)`."""
@@ -61,12 +123,10 @@ class LocalityBlock(nn.Module):
 
     def __init__(self, channels: int, form: LocalityForm) -> None:
         super().__init__()
-        kernels = (1, 3, 3, 1) if form == "released" else (1, 3, 1)
+        kernels, batch_norms = _LOCALITY_FORMS[form]
         self.norm = nn.LayerNorm(channels)
-        self.convs = nn.ModuleList(depthwise(channels, size) for size in kernels)
-        self.batch_norms = nn.ModuleList(
-            LevelBatchNorm(channels) for _ in kernels[1:] if form == "released"
-        )
+        self.convs = nn.ModuleList(new_depthwise(channels, size) for size in kernels)
+        self.batch_norms = nn.ModuleList(LevelBatchNorm(channels) for _ in range(batch_norms))
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm(x).permute(0, 3, 1, 2)
@@ -75,6 +135,26 @@ class LocalityBlock(nn.Module):
             if index < len(self.batch_norms):
                 x = self.batch_norms[index](F.gelu(x))
         return x.permute(0, 2, 3, 1)
+
+    def recognises_itself(self, channels: int) -> bool:
+        layers = layers_of(self)
+        convs, norms = members(layers["convs"]), members(layers["batch_norms"])
+        kernels, batch_norms = _LOCALITY_FORMS["released" if norms else "paper"]
+        return (
+            (len(convs), len(norms)) == (len(kernels), batch_norms)
+            and is_layer_norm(layers.get("norm"), channels)
+            and all(map(is_depthwise, convs, [channels] * len(convs), kernels))
+            and all(is_batch_norm(norm, channels) for norm in norms)
+        )
+
+    def launch_settings(self) -> list[object]:
+        layers = layers_of(self)
+        norms = members(layers["batch_norms"])
+        return [layers["norm"].eps, *[(norm.training, norm.momentum, norm.eps) for norm in norms]]
+
+    def statistics(self) -> list[Tensor]:
+        norms = members(layers_of(self)["batch_norms"])
+        return [buffer for norm in norms for buffer in running_buffers(norm)]
 
 
 class CrossTaskTransformer(nn.Module):
@@ -108,14 +188,17 @@ class CrossTaskTransformer(nn.Module):
         self.cross_task = cross_task
         self.attention = CrossTaskAttention(channels, normalize=normalize)
         self.locality = LocalityBlock(channels, locality) if locality else None
-        self.feed_forward = FeedForward(channels, 2 * channels)
+        self.feed_forward = FeedForward(channels, EXPANSION * channels)
         self.final_norm = nn.LayerNorm(channels) if final_norm else None
 
     def forward(self, own: Tensor, other: Tensor) -> Tensor:
         check_maps({"own": own, "other": other}, self.channels)
         check_shape("other", other, own.shape)
-        if _fused.applies(self, [own]):
-            return _fused.run_cit(self, own, other)
+        if call_can_fuse([own]) and self.recognises_itself() and have_own_statistics([self]):
+            return self._fused(own, other)
+        return self._plain(own, other)
+
+    def _plain(self, own: Tensor, other: Tensor) -> Tensor:
         sizes = list(own.shape[2:])
         x, y = (m.permute(0, 2, 3, 1).flatten(1, 2) for m in (own, other))
         x = (x + self.attention(x, y if self.cross_task else x, sizes)).unflatten(1, sizes)
@@ -126,5 +209,141 @@ class CrossTaskTransformer(nn.Module):
             x = self.final_norm(x)
         return x.permute(0, 3, 1, 2)
 
+    def recognises_itself(self) -> bool:
+        """Whether every layer that the fused form skips is still what `__init__` could make."""
+        layers, channels = layers_of(self), self.channels
+        attention, locality, final_norm = layers.get("attention"), self.locality, self.final_norm
+        return (
+            is_stock(attention, CrossTaskAttention)
+            and attention.recognises_itself(channels)
+            and (
+                locality is None
+                or (is_stock(locality, LocalityBlock) and locality.recognises_itself(channels))
+            )
+            and is_feed_forward(layers.get("feed_forward"), channels, EXPANSION * channels)
+            and (final_norm is None or is_layer_norm(final_norm, channels))
+        )
+
+    def _fused(self, own: Tensor, other: Tensor) -> Tensor:
+        sizes, eps = level_sizes([own]), self.attention.own_norm.eps
+        x, normal = add_layer_norm(autocast(to_tokens([own])).contiguous(), None, eps=eps)
+        other_normal = normal
+        if self.cross_task:
+            _, other_normal = add_layer_norm(to_tokens([other]).to(x.dtype), None, eps=eps)
+        branch = self.attention.fused(normal, other_normal, sizes)
+        tokens = _after_attention([self], ResidualSum(x[:, :, None], branch[:, :, None]), sizes)
+        return to_levels(tokens.squeeze(2).to(own.dtype), sizes)[0]
+
     def extra_repr(self) -> str:
         return f"cross_task={self.cross_task}, normalize={self.attention.normalize}"
+
+
+def is_pair(first: object, second: object, channels: int) -> bool:
+    """Whether two blocks can go through `fused_pair`."""
+    return (
+        is_stock(first, CrossTaskTransformer)
+        and is_stock(second, CrossTaskTransformer)
+        and first.channels == second.channels == channels
+        and first.recognises_itself()
+        and second.recognises_itself()
+        and _launch_settings(first) == _launch_settings(second)
+    )
+
+
+def _launch_settings(block: CrossTaskTransformer) -> list[object]:
+    layers = layers_of(block)
+    attention = layers["attention"]
+    locality, final_norm = layers.get("locality"), layers.get("final_norm")
+    return [
+        block.cross_task,
+        attention.normalize,
+        layers_of(attention)["own_norm"].eps,
+        None if locality is None else locality.launch_settings(),
+        layers_of(layers["feed_forward"])["norm"].eps,
+        None if final_norm is None else final_norm.eps,
+    ]
+
+
+def have_own_statistics(blocks: Sequence[CrossTaskTransformer]) -> bool:
+    """Whether no two BatchNorms of these recognised blocks share a buffer.
+
+    The plain form takes each level through all the norms, and the fused form takes each norm
+    through all the levels. A shared running average would tell the two orders apart.
+    """
+    localities = [layers_of(block).get("locality") for block in blocks]
+    return are_distinct(
+        [x for block in localities if block is not None for x in block.statistics()]
+    )
+
+
+def fused_pair(pair: Sequence[CrossTaskTransformer], x: Tensor, sizes: list[int]) -> Tensor:
+    """Both blocks on all levels at once, as `(B, S, 2, C)` tokens."""
+    first, attentions = pair[0], [block.attention for block in pair]
+    eps = first.attention.own_norm.eps
+    if first.cross_task and attention_should_fold(sizes, first.channels):
+        residual, normal = add_layer_norm(x, None, eps=eps, centre=CENTRE)
+        branch = folded_attention(attentions, normal, sizes)
+    else:
+        residual, normal = add_layer_norm(x, None, eps=eps)
+        owns = normal.unbind(2)
+        streams = zip(attentions, owns, owns[::-1] if first.cross_task else owns, strict=True)
+        branch = torch.stack([layer.fused(own, other, sizes) for layer, own, other in streams], 2)
+    return _after_attention(pair, ResidualSum(residual, branch), sizes)
+
+
+def _after_attention(
+    blocks: Sequence[CrossTaskTransformer], x: ResidualSum, sizes: list[int]
+) -> Tensor:
+    if localities := [block.locality for block in blocks if block.locality is not None]:
+        x = fused_locality(localities, x, sizes)
+    tokens = fused_feed_forward([block.feed_forward for block in blocks], x)
+    if norms := [block.final_norm for block in blocks if block.final_norm is not None]:
+        _, normal = add_layer_norm(tokens, None, eps=norms[0].eps)
+        scale, shift = (cast(stacked(norms, name), normal.dtype) for name in ("weight", "bias"))
+        tokens = torch.addcmul(shift, normal, scale).to(normal.dtype)
+    return tokens
+
+
+def fused_locality(
+    blocks: Sequence[LocalityBlock], x: ResidualSum, sizes: list[int]
+) -> ResidualSum:
+    """Each convolution applies the norm before it as it reads, and measures for the one after."""
+    residual, normal = add_layer_norm(*x, eps=blocks[0].norm.eps)
+    tokens, before = normal.flatten(2), _norm_arguments([block.norm for block in blocks])
+    for index in range(len(blocks[0].convs)):
+        convs = side_by_side([block.convs[index] for block in blocks])
+        link = partial(depthwise, tokens, *convs, sizes, **before)
+        if index < len(blocks[0].batch_norms):
+            norms = [members(block.batch_norms)[index] for block in blocks]
+            counts = [tokens.shape[0] * count for count in level_tokens(sizes)]
+            tokens, moments = _run_with_batch_norm(link, norms, counts)
+            before = _norm_arguments(norms, moments)
+        else:
+            tokens, before = link()[0], {}
+    return ResidualSum(residual, tokens.view(residual.shape))
+
+
+def _norm_arguments(norms: Sequence[nn.Module], moments: Tensor | None = None) -> dict[str, Any]:
+    scale, shift = side_by_side(norms)
+    return {"moments": moments, "scale": scale, "shift": shift}
+
+
+def _run_with_batch_norm(
+    link: Callable[..., tuple[Tensor, ...]], norms: Sequence[LevelBatchNorm], counts: list[int]
+) -> tuple[Tensor, Tensor]:
+    """A link's activated output, and the moments that `norms` take for levels of these sizes."""
+    first = norms[0]
+    buffers = [norm.running_values()[kind] for kind in range(2) for norm in norms]
+    running = torch.cat(buffers).view(2, -1)
+    if not first.training:
+        mean, variance = running.to(wide_type(running))
+        moments = torch.stack([mean, (variance + first.eps).rsqrt()])
+        return link(gelu=True)[0], moments[:, None].expand(-1, len(counts), -1)
+
+    tokens, moments, running = link(
+        gelu=True, running=running, momentum=first.momentum, eps=first.eps
+    )
+    steps = len([count for count in counts if count != 1])
+    torch._foreach_copy_(buffers, running.view(len(buffers), -1).unbind())
+    torch._foreach_add_([norm.get_buffer("num_batches_tracked") for norm in norms], steps)
+    return tokens, moments

@@ -4,12 +4,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unihead_ops.nn import _fused
 from unihead_ops.nn._checks import check_count, check_maps
-from unihead_ops.nn._layers import FeedForward, linear
+from unihead_ops.nn._layers import (
+    FeedForward,
+    ResidualSum,
+    fused_feed_forward,
+    is_feed_forward,
+    new_linear,
+    normed_linear,
+)
+from unihead_ops.nn._recognition import call_can_fuse, is_layer_norm, is_linear, layers_of
+from unihead_ops.ops._levels import level_sizes, to_levels, to_tokens
+from unihead_ops.ops._tensors import autocast
 from unihead_ops.ops.dual_axial_attention import dual_axial_attention_levels
+from unihead_ops.ops.layer_norm import add_layer_norm
+from unihead_ops.ops.linear import linear
 
 HEAD_SIZE = 16
+EXPANSION = 4  # Of the feed-forward layer.
 
 
 class DualAxialTransformer(nn.Module):
@@ -32,16 +44,21 @@ class DualAxialTransformer(nn.Module):
         half = channels // 2
         self.norm = nn.LayerNorm(channels)
         # Column queries, column keys, row queries, row keys, and the values that both axes share.
-        self.qkv = linear(channels, 5 * half, bias=False)
+        self.qkv = new_linear(channels, 5 * half, bias=False)
         self.cab_weight = nn.Parameter(0.01 * torch.randn(2, half, 3, 3)) if cab else None
         self.cab_bias = nn.Parameter(torch.zeros(2, half)) if cab else None
-        self.project = linear(channels, channels)
-        self.feed_forward = FeedForward(channels, 4 * channels)
+        self.project = new_linear(channels, channels)
+        self.feed_forward = FeedForward(channels, EXPANSION * channels)
 
     def forward(self, x: Tensor) -> Tensor:
         check_maps({"x": x}, self.channels)
-        if _fused.applies(self, [x]):
-            return _fused.run_dat(self, x)
+        if not (call_can_fuse([x]) and self.recognises_itself()):
+            return self._plain(x)
+        sizes = level_sizes([x])
+        tokens = self.fused(autocast(to_tokens([x])).contiguous(), sizes)
+        return to_levels(tokens.to(x.dtype), sizes)[0]
+
+    def _plain(self, x: Tensor) -> Tensor:
         height, width = x.shape[2:]
         x = self.pad(x).permute(0, 2, 3, 1)
         sizes = list(x.shape[1:3])
@@ -49,6 +66,34 @@ class DualAxialTransformer(nn.Module):
         x = x + self.project(attended).unflatten(1, sizes)
         x = x + self.feed_forward(x)
         return self.crop(x.permute(0, 3, 1, 2), height, width)
+
+    def recognises_itself(self) -> bool:
+        """Whether every layer that `fused` skips is still what `__init__` made."""
+        layers, channels = layers_of(self), self.channels
+        return (
+            is_layer_norm(layers.get("norm"), channels)
+            and is_linear(layers.get("qkv"), channels, 5 * channels // 2, bias=False)
+            and is_linear(layers.get("project"), channels, channels)
+            and is_feed_forward(layers.get("feed_forward"), channels, EXPANSION * channels)
+        )
+
+    def fused(self, tokens: Tensor, sizes: list[int]) -> Tensor:
+        """The block on all levels at once, as `(B, S, C)` tokens."""
+        if self.stripe == 1:
+            return self._fused_on_whole_stripes(tokens, sizes)
+        levels = to_levels(tokens, sizes)
+        padded = [self.pad(level) for level in levels]
+        sizes = level_sizes(padded)
+        results = to_levels(self._fused_on_whole_stripes(to_tokens(padded), sizes), sizes)
+        pairs = zip(results, levels, strict=True)
+        return to_tokens([self.crop(result, *level.shape[2:]) for result, level in pairs])
+
+    def _fused_on_whole_stripes(self, tokens: Tensor, sizes: list[int]) -> Tensor:
+        residual, normal = add_layer_norm(tokens, None, eps=self.norm.eps)
+        attended = self.attend(normed_linear(normal, self.norm, self.qkv), sizes)
+        branch = linear(attended, self.project.weight, self.project.bias)
+        one_stream = ResidualSum(residual[:, :, None], branch[:, :, None])
+        return fused_feed_forward([self.feed_forward], one_stream).squeeze(2)
 
     def attend(self, qkv: Tensor, sizes: list[int]) -> Tensor:
         """Both axes' results side by side, `(B, S, C)`, from the projected tokens."""

@@ -2,14 +2,33 @@
 
 from collections.abc import Sequence
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unihead_ops.nn import _fused
 from unihead_ops.nn._checks import check_count, check_maps
-from unihead_ops.nn._layers import depthwise, initialised
-from unihead_ops.nn.cross_task import CrossTaskTransformer, LocalityForm
+from unihead_ops.nn._layers import initialised, new_depthwise, side_by_side
+from unihead_ops.nn._recognition import (
+    call_can_fuse,
+    has_parameters,
+    is_conv,
+    is_depthwise,
+    is_stock,
+    keeps_size,
+    layers_of,
+    members,
+)
+from unihead_ops.nn.cross_task import (
+    CrossTaskTransformer,
+    LocalityForm,
+    fused_pair,
+    have_own_statistics,
+    is_pair,
+)
 from unihead_ops.nn.deform_conv import ModulatedDeformConv2dPack
 from unihead_ops.nn.dual_axial import DualAxialTransformer
+from unihead_ops.ops._levels import level_sizes, to_levels, to_tokens
+from unihead_ops.ops._tensors import autocast, wide_type
+from unihead_ops.ops.depthwise import depthwise
 
 
 class UniHead(nn.Module):
@@ -59,12 +78,12 @@ class UniHead(nn.Module):
             )
 
         self.channels = channels
-        self.stems = nn.ModuleList(_stem(channels, deformable) for _ in range(num_stems))
+        self.stems = nn.ModuleList(_new_stem(channels, deformable) for _ in range(num_stems))
         self.dat = nn.ModuleList(
             DualAxialTransformer(channels, stripe=stripe, cab=cab) for _ in range(num_dat)
         )
-        self.class_position = depthwise(channels, 3)
-        self.box_position = depthwise(channels, 3)
+        self.class_position = new_depthwise(channels, 3)
+        self.box_position = new_depthwise(channels, 3)
         self.class_cit = nn.ModuleList(cit() for _ in range(num_cit))
         self.box_cit = nn.ModuleList(cit() for _ in range(num_cit))
 
@@ -74,12 +93,12 @@ class UniHead(nn.Module):
         if not levels:
             raise ValueError("levels is empty; expected at least one tensor")
         check_maps({f"levels[{i}]": level for i, level in enumerate(levels)}, self.channels)
-        if _fused.applies(self, levels):
-            return _fused.run_tower(self, levels)
-        outputs = [self._forward_level(level) for level in levels]
+        if call_can_fuse(levels) and self.recognises_itself():
+            return self._fused(levels)
+        outputs = [self._plain(level) for level in levels]
         return [classes for classes, _ in outputs], [boxes for _, boxes in outputs]
 
-    def _forward_level(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _plain(self, x: Tensor) -> tuple[Tensor, Tensor]:
         for block in (*self.stems, *self.dat):
             x = block(x)
         classes, boxes = x + self.class_position(x), x + self.box_position(x)
@@ -87,8 +106,55 @@ class UniHead(nn.Module):
             classes, boxes = class_block(classes, boxes), box_block(boxes, classes)
         return classes, boxes
 
+    def recognises_itself(self) -> bool:
+        """Whether every block and layer is still what `__init__` could make, so that all fuse.
 
-def _stem(channels: int, deformable: bool) -> nn.Module:
+        If not, the tower calls its blocks level by level, and each decides for itself.
+        """
+        layers, channels = layers_of(self), self.channels
+        class_cit, box_cit = members(layers["class_cit"]), members(layers["box_cit"])
+        return (
+            all(_is_stem(stem, channels) for stem in members(layers["stems"]))
+            and all(_is_dat(block, channels) for block in members(layers["dat"]))
+            and is_depthwise(layers.get("class_position"), channels, 3)
+            and is_depthwise(layers.get("box_position"), channels, 3)
+            and len(class_cit) == len(box_cit)
+            and all(is_pair(*pair, channels) for pair in zip(class_cit, box_cit, strict=True))
+            and have_own_statistics(class_cit + box_cit)
+        )
+
+    def _fused(self, levels: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """All levels share one buffer of tokens, and the two streams lie side by side in it."""
+        sizes = level_sizes(levels)
+        tokens = self._fused_stems(levels, sizes)
+        x = autocast(tokens).contiguous()
+        for block in members(self.dat):
+            x = block.fused(x, sizes)
+        x = self._fused_positions(x, sizes)
+        for pair in zip(members(self.class_cit), members(self.box_cit), strict=True):
+            x = fused_pair(pair, x, sizes)
+        classes, boxes = x.to(tokens.dtype).unbind(2)
+        return to_levels(classes, sizes), to_levels(boxes, sizes)
+
+    def _fused_stems(self, levels: Sequence[Tensor], sizes: list[int]) -> Tensor:
+        if not self.stems:
+            return to_tokens(levels)
+        for stem in self.stems:
+            if isinstance(stem, ModulatedDeformConv2dPack):
+                tokens = stem.forward_levels(levels)
+            else:
+                tokens = to_tokens([stem(level) for level in levels])
+            levels = to_levels(tokens, sizes)
+        return tokens
+
+    def _fused_positions(self, x: Tensor, sizes: list[int]) -> Tensor:
+        """Makes two streams of one. `x + conv(x)` is a convolution with one more at its centre."""
+        weight, bias = side_by_side([self.class_position, self.box_position])
+        centre = F.pad(weight.new_ones(1, 1, dtype=wide_type(weight)), [1, 1, 1, 1])
+        return depthwise(x, weight + centre, bias, sizes)[0].unflatten(2, (2, -1))
+
+
+def _new_stem(channels: int, deformable: bool) -> nn.Module:
     if not deformable:
         return initialised(nn.Conv2d(channels, channels, 3, padding=1, bias=False))
     stem = ModulatedDeformConv2dPack(channels, channels, 3, padding=1, bias=False)
@@ -96,3 +162,21 @@ def _stem(channels: int, deformable: bool) -> nn.Module:
     nn.init.uniform_(stem.weight, -bound, bound)
     initialised(stem.conv_offset)
     return stem
+
+
+def _is_stem(stem: object, channels: int) -> bool:
+    if not is_stock(stem, ModulatedDeformConv2dPack):
+        return is_conv(stem, channels, channels, 3, bias=False)
+    return (
+        keeps_size(stem, 3)
+        and has_parameters(stem, (channels, channels, 3, 3), bias=False)
+        and is_conv(layers_of(stem).get("conv_offset"), channels, 3 * 9, 3)
+    )
+
+
+def _is_dat(block: object, channels: int) -> bool:
+    return (
+        is_stock(block, DualAxialTransformer)
+        and block.channels == channels
+        and block.recognises_itself()
+    )

@@ -1,0 +1,140 @@
+"""The tests by which a block recognises itself, and so may take its fused form.
+
+A fused form reads its layers' parameters, and never calls them. That is right only while each
+layer is just what the block built. Users replace, wrap, prune, quantise and hook layers, at any
+time, so a block asks again on every call, and any layer that it does not recognise means no.
+
+These tests run some hundred times in a call of the tower. They read a layer's dictionaries, since
+`nn.Module.__getattr__` costs more than a whole test.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeGuard, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.modules import module as every_module
+
+from unihead_ops._runtime import backend_for, runs_fused
+from unihead_ops.ops._levels import MAX_LEVELS
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
+# Fusing has a fixed cost, in Python and on the weights, of about two levels of the plain form.
+CPU_FUSES_ONE_LEVEL_FROM_ELEMENTS = 1 << 16
+
+# The last two stand for the first two in a tracer. Any other subclass, such as a quantised or a
+# sharded weight, has arithmetic of its own.
+ORDINARY_TENSORS = (nn.Parameter, Tensor, FakeTensor, FunctionalTensor)
+
+
+def call_can_fuse(levels: Sequence[Tensor]) -> bool:
+    """Whether a block that recognises itself should fuse a call on these NCHW levels."""
+    first = levels[0]
+    return (
+        runs_fused(first, needs="triton")
+        and not has_global_hooks()
+        and len(levels) <= MAX_LEVELS
+        and not (len(levels) == 1 and _is_too_small(first))
+        and first.shape[0] > 0
+        and all(level.dtype == first.dtype for level in levels)
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        every_module._global_forward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_backward_pre_hooks
+        or every_module._global_backward_hooks
+    )
+
+
+def layers_of(module: nn.Module) -> dict[str, Any]:
+    """The module's children by name, each of which could be anything."""
+    return module._modules
+
+
+def members(modules: nn.Module) -> list[Any]:
+    """The children of a `ModuleList`, each of which could be anything."""
+    return [*modules._modules.values()]
+
+
+def is_stock(layer: object, kind: type[Layer]) -> TypeGuard[Layer]:
+    """Whether a call of `layer` runs the `forward` that `kind` was written with, and nothing else.
+
+    A parametrization makes a subclass, and pruning adds a hook.
+    """
+    if type(layer) is not kind or kind.forward.__module__ != kind.__module__:
+        return False
+    state = layer.__dict__
+    return not (
+        state["_forward_pre_hooks"]
+        or state["_forward_hooks"]
+        or state["_backward_pre_hooks"]
+        or state["_backward_hooks"]
+        or "forward" in state
+    )
+
+
+def has_parameters(layer: nn.Module, weight_shape: tuple[int, ...], *, bias: bool) -> bool:
+    """Whether `layer` has an ordinary weight of this shape, and a bias to match or else none."""
+    state = layer.__dict__
+    parameters = state["_parameters"]
+    # DataParallel and FSDP put plain attributes in the place of parameters.
+    weight = state["weight"] if "weight" in state else parameters.get("weight")
+    vector = state["bias"] if "bias" in state else parameters.get("bias")
+    if type(weight) not in ORDINARY_TENSORS or weight.shape != weight_shape or weight.is_sparse:
+        return False
+    if not bias:
+        return vector is None and "bias" not in state["_buffers"]
+    return type(vector) in ORDINARY_TENSORS and vector.shape == weight_shape[:1]
+
+
+def is_linear(layer: object, inputs: int, outputs: int, *, bias: bool = True) -> bool:
+    return is_stock(layer, nn.Linear) and has_parameters(layer, (outputs, inputs), bias=bias)
+
+
+def is_layer_norm(layer: object, channels: int) -> TypeGuard[nn.LayerNorm]:
+    return is_stock(layer, nn.LayerNorm) and has_parameters(layer, (channels,), bias=True)
+
+
+def is_conv(
+    layer: object, inputs: int, outputs: int, size: int, *, groups: int = 1, bias: bool = True
+) -> bool:
+    """Whether `layer` is a square convolution that pads with zeros, to keep a map's size."""
+    if not is_stock(layer, nn.Conv2d):
+        return False
+    state = layer.__dict__
+    return (
+        keeps_size(layer, size)
+        and state["groups"] == groups
+        and state["padding_mode"] == "zeros"
+        and "_conv_forward" not in state
+        and has_parameters(layer, (outputs, inputs // groups, size, size), bias=bias)
+    )
+
+
+def is_depthwise(layer: object, channels: int, size: int) -> bool:
+    return is_conv(layer, channels, channels, size, groups=channels)
+
+
+def keeps_size(conv: nn.Module, size: int) -> bool:
+    state, padding = conv.__dict__, size // 2
+    return state["stride"] == state["dilation"] == (1, 1) and state["padding"] == (padding, padding)
+
+
+def are_distinct(tensors: Sequence[Tensor]) -> bool:
+    """Whether no two are one tensor, or are views that start at one place."""
+    if torch.compiler.is_compiling():
+        return len(set(tensors)) == len(tensors)
+    places = {x.data_ptr() if type(x) is Tensor and not x.is_meta else id(x) for x in tensors}
+    return len(places) == len(tensors)
+
+
+def _is_too_small(level: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not level.is_cpu or backend_for(level).is_gpu:
+        return False
+    return level.numel() < CPU_FUSES_ONE_LEVEL_FROM_ELEMENTS
