@@ -14,6 +14,10 @@ namespace {
 
 constexpr int64_t kChunkTokens = 8 * kBlockTokens;  // Fixed, so that any thread count agrees.
 
+// The temperature's gradient is a sum over both Gram matrices whose terms mostly cancel, so it
+// magnifies their errors, which grow with the run of tokens that one register sums.
+constexpr int64_t kRunTokens = kBlockTokens / 3;
+
 struct Chunk {
   int level;
   int64_t begin, end;
@@ -33,12 +37,17 @@ std::vector<Chunk> chunks_of(const Levels& levels) {
 template <class T>
 void add_squares(const T* rows, int64_t stride, int64_t count, int64_t channels, T* sums) {
   for_each_vector<T>(channels, [&](int64_t channel, auto lanes) {
-    Vec<T> sum{};
-    for (int64_t row = 0; row < count; ++row) {
-      const Vec<T> vector = load(rows + row * stride + channel, lanes);
-      sum += vector * vector;
+    constexpr int kSums = 8;  // Short sums, added as a tree, round less than one long one.
+    Vec<T> sum[kSums] = {};
+    for (int64_t first = 0; first < count; first += kSums) {
+      unroll<kSums>([&](auto row) {
+        if (first + row >= count) return;
+        const Vec<T> vector = load(rows + (first + row) * stride + channel, lanes);
+        sum[row] += vector * vector;
+      });
     }
-    add_to(sums + channel, sum, lanes);
+    const Vec<T> low = (sum[0] + sum[1]) + (sum[2] + sum[3]);
+    add_to(sums + channel, low + ((sum[4] + sum[5]) + (sum[6] + sum[7])), lanes);
   });
 }
 
@@ -70,8 +79,11 @@ void level_grams(const GramParams& p, const Context& context) {
         b.pack({p.b.at<T>(image, first, head), p.b.stride[1], 1}, tokens);
         b.for_each([&](int64_t column, int64_t width, const T* panel) {
           if (has_squares) add_squares(panel, b.kWidth, tokens, width, squares + columns + column);
-          matmul<T>({rows, width, tokens, a.numbers.data(), 1, a.stride, panel, b.kWidth,
-                     gram + column, columns, first > chunk.begin});
+          for (int64_t run = 0; run < tokens; run += kRunTokens) {
+            matmul<T>({rows, width, std::min(kRunTokens, tokens - run), &a.numbers[run * a.stride],
+                       1, a.stride, panel + run * b.kWidth, b.kWidth, gram + column, columns,
+                       first + run > chunk.begin});
+          }
         });
       }
     };
