@@ -32,6 +32,7 @@ class Compiled:
     spilled_bytes: int
     shared_bytes: int
     sass: str = field(repr=False)
+    ttgir: str = field(repr=False, default="")  # Triton's IR, once its loops are pipelined.
 
     def count(self, pattern):
         """The number of instructions whose name starts with the regular expression."""
@@ -114,6 +115,7 @@ def _describe(kernel, programs):
         spilled_bytes=usage["STACK"] + usage["LOCAL"],
         shared_bytes=kernel.metadata.shared,
         sass=listing,
+        ttgir=kernel.asm["ttgir"],
     )
 
 

@@ -165,7 +165,7 @@ def _partial_grams(
     partials = a.new_empty(batch, chunks, heads, rows + 2 * squares, columns, dtype=torch.float32)
     launch(
         partial_grams,
-        batch * chunks * heads * blocks,
+        batch * chunks * heads * blocks * (1 + squares),
         a.device,
         a=strided(a),
         b=strided(b),

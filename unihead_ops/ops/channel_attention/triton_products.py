@@ -41,8 +41,14 @@ def partial_grams(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """With `SQUARES`, two more rows hold each channel's sum of squares: a's, and then b's."""
-    program, column_block = split_index(tl.program_id(0), COLUMNS, COLUMN_BLOCK)
+    """With `SQUARES`, two more rows hold each channel's sum of squares: a's, and then b's.
+
+    Every second program then sums those, while its neighbour's tiles are in L2. They must not share
+    the product's loop. On sm_90, Triton gives a tile that is also read into registers one buffer
+    too few, and refills it while a wgmma still reads it (Triton's issue 6691).
+    """
+    program, role = tl.program_id(0) // (1 + SQUARES), tl.program_id(0) % (1 + SQUARES)
+    program, column_block = split_index(program, COLUMNS, COLUMN_BLOCK)
     matrix, row_block = split_index(program, ROWS, ROW_BLOCK)
     chunk, head = matrix // HEADS, matrix % HEADS
     image = chunk // reveal(image_chunks)
@@ -52,28 +58,35 @@ def partial_grams(
     end = start + tl.minimum(begin + reveal(chunk_tokens), height * width)
     rows = row_block * ROW_BLOCK + tl.arange(0, ROW_BLOCK)
     columns = column_block * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK)
-
-    gram = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
-    a_squares = tl.zeros((STEP, ROW_BLOCK), tl.float32)
-    b_squares = tl.zeros((STEP, COLUMN_BLOCK), tl.float32)
-    for first in range(start + begin, end, STEP):
-        tokens = first + tl.arange(0, STEP)
-        place = (image, head, tokens, tokens < end)
-        a_tile = load_tokens(a, place, rows, ROWS)
-        b_tile = load_tokens(b, place, columns, COLUMNS)
-        gram = dot(tl.trans(a_tile), b_tile, gram, PRECISION)
-        if SQUARES:
-            a_squares += a_tile.to(tl.float32) * a_tile.to(tl.float32)
-            b_squares += b_tile.to(tl.float32) * b_tile.to(tl.float32)
-
     partial = partials + matrix.to(tl.int64) * (ROWS + 2 * SQUARES) * COLUMNS
-    offsets, mask = matrix_offsets(rows, columns, ROWS, COLUMNS)
-    tl.store(partial + offsets, gram, mask)
-    if SQUARES:
-        squares = partial + ROWS * COLUMNS
-        tl.store(squares + rows, tl.sum(a_squares, 0), (rows < ROWS) & (column_block == 0))
-        mask_b = (columns < COLUMNS) & (row_block == 0)
-        tl.store(squares + COLUMNS + columns, tl.sum(b_squares, 0), mask_b)
+
+    if SQUARES and role == 1:
+        run, squares = (image, head, start + begin, end), partial + ROWS * COLUMNS
+        if column_block == 0:
+            tl.store(squares + rows, _sum_squares(a, run, rows, ROWS, STEP), rows < ROWS)
+        if row_block == 0:
+            of_b = _sum_squares(b, run, columns, COLUMNS, STEP)
+            tl.store(squares + COLUMNS + columns, of_b, columns < COLUMNS)
+    else:
+        gram = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
+        for first in range(start + begin, end, STEP):
+            tokens = first + tl.arange(0, STEP)
+            place = (image, head, tokens, tokens < end)
+            a_tile = load_tokens(a, place, rows, ROWS)
+            gram = dot(tl.trans(a_tile), load_tokens(b, place, columns, COLUMNS), gram, PRECISION)
+        offsets, mask = matrix_offsets(rows, columns, ROWS, COLUMNS)
+        tl.store(partial + offsets, gram, mask)
+
+
+@triton.jit
+def _sum_squares(x, run, channels, SIZE: tl.constexpr, STEP: tl.constexpr):
+    image, head, begin, end = run
+    total = tl.zeros((2 * STEP, channels.shape[0]), tl.float32)
+    for first in tl.range(begin, end, 2 * STEP, num_stages=4):
+        tokens = first + tl.arange(0, 2 * STEP)
+        tile = load_tokens(x, (image, head, tokens, tokens < end), channels, SIZE).to(tl.float32)
+        total += tile * tile
+    return tl.sum(total, 0)
 
 
 @triton.jit
