@@ -49,6 +49,13 @@ if(UNIHEAD_CUDA AND cuda_sources AND CMAKE_CUDA_COMPILER)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
     message(WARNING "The CUDA kernels need nvcc 12.1 or newer, so this build is CPU-only.")
   else()
+    if(NOT UNIHEAD_ARCHITECTURES)
+      # Machine code serves the later cards of its generation. Others compile sm_90's PTX on loading.
+      set(UNIHEAD_ARCHITECTURES 75-real 80-real 90)
+      if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+        list(APPEND UNIHEAD_ARCHITECTURES 100-real 120-real)
+      endif()
+    endif()
     add_kernels(cuda ${cuda_sources})
     set_target_properties(cuda PROPERTIES
       CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES "${UNIHEAD_ARCHITECTURES}")

@@ -12,7 +12,6 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
-DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
 # "auto" uses a toolkit if there is one, "wheels" has pip fetch NVIDIA's, and "0" builds no CUDA.
 CUDA = os.environ.get("UNIHEAD_CUDA", "auto")
 CUDA_WHEELS = "cuda-toolkit[nvcc,cccl]==13.0.*"
@@ -22,7 +21,7 @@ if CUDA not in ("auto", "wheels", "0"):
 
 def cuda_architectures() -> str:
     """Translates TORCH_CUDA_ARCH_LIST, such as "8.0;9.0+PTX", into CMake's spelling."""
-    entries = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
+    entries = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     architectures = []
     for entry in entries.replace(";", " ").split():
         match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)

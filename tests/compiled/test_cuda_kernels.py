@@ -76,6 +76,15 @@ def test_no_kernel_spills(architecture):
     assert [name for name, usage in usages.items() if usage["STACK"] or usage["LOCAL"]] == []
 
 
+@pytest.mark.parametrize("architecture", [100, 120])
+def test_a_default_build_has_machine_code_for_blackwell(architecture):
+    library()
+    nvcc = shutil.which("nvcc")
+    if nvcc and f"sm_{architecture}" not in subprocess.getoutput(f"{nvcc} --list-gpu-code"):
+        pytest.skip("this toolkit is older than the architecture")
+    assert resources(architecture).keys() == resources(90).keys()
+
+
 @each_architecture
 def test_no_kernel_has_static_shared_memory(architecture):
     """So a static_assert and the emulator, which check the dynamic size, see all of it."""
