@@ -14,7 +14,7 @@ from torch import Tensor
 from unihead_ops._runtime import Backend
 from unihead_ops.ops import _cuda
 from unihead_ops.ops._autograd import new_gradients
-from unihead_ops.ops._cuda import Sums, card_of, gatherable, largest, sort_bytes
+from unihead_ops.ops._cuda import Card, Sums, card_of, gatherable, largest, sort_bytes
 from unihead_ops.ops._tensors import MaybeTensor, cast, dense
 from unihead_ops.ops.deform_conv.geometry import Geometry
 
@@ -196,7 +196,7 @@ def backward(
         else:
             backend.launch("deform_conv_columns", **fields, **part._asdict())
         if needs_weight:
-            term = _wide_product(gradients.mT, columns)
+            term = _wide_product(gradients.mT, columns, card_of(backend, input.device))
             grad_weight = term if grad_weight is None else grad_weight.add_(term)
 
     if grad_weight is not None:
@@ -204,9 +204,11 @@ def backward(
     return sums.finish(backend, input), grad_offset, grad_mask, grad_weight
 
 
-def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+def _wide_product(a: Tensor, b: Tensor, card: Card) -> Tensor:
     """In float32 throughout. For a half-precision result, cuBLAS may round its partial sums too."""
     product = a.new_empty(*a.shape[:2], b.shape[2], dtype=torch.float32)
-    if a.is_cuda and a.dtype != torch.float32:
+    # Before sm_80, PyTorch refuses to give a float32 product of bfloat16 matrices.
+    is_native = a.dtype == torch.float16 or (a.dtype == torch.bfloat16 and card.capability >= 80)
+    if a.is_cuda and is_native:
         return torch.bmm(a, b, torch.float32, out=product)
     return torch.bmm(a.float(), b.float(), out=product)
