@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chart, peers, report, store
-from benchmarks.ceilings import measure_ceilings
-from benchmarks.harness import Settings, measure
+from benchmarks.harness import Settings, measure, peers, store
+from benchmarks.harness.ceilings import measure_ceilings
+from benchmarks.report import chart, tables
 from unihead_ops._measure import machine
 from unihead_ops._runtime.backend import INSTRUCTION_SETS
 
@@ -70,7 +70,7 @@ def main(argv: list[str] | None = None) -> None:
     info = machine.describe(device)
     info["versions"] |= machine.versions(*peers.DISTRIBUTIONS)
     run = {"machine": info, "dtype": dtype, "image_size": list(settings.image_size)}
-    results = store.read(options.out)["runs"].get(report.title(run), {"rows": []})
+    results = store.read(options.out)["runs"].get(tables.title(run), {"rows": []})
     results |= run | {
         "ceilings": measure_ceilings(settings),
         "judged": dtype == usual_type
@@ -83,7 +83,7 @@ def main(argv: list[str] | None = None) -> None:
 
     for suite in options.suites or SUITES:
         torch.manual_seed(settings.seed)
-        module = importlib.import_module(f"benchmarks.{SUITES[suite]}")
+        module = importlib.import_module(f"benchmarks.suites.{SUITES[suite]}")
         gc.collect()
         gc.freeze()  # Each measurement collects, and would walk every library's objects.
         for benchmark in getattr(module, suite)(settings):
@@ -93,12 +93,12 @@ def main(argv: list[str] | None = None) -> None:
                 continue
             for row in measure(benchmark, settings):
                 rows[row["work"], row["case"], row["pass"]] = row
-                print(report.progress(row), flush=True)
+                print(tables.progress(row), flush=True)
             # After each benchmark, so that a run that is cut short keeps what it has.
             results["rows"] = list(rows.values())
-            store.update(options.out, "runs", report.title(run), results)
+            store.update(options.out, "runs", tables.title(run), results)
 
-    print("\n" + report.section(results))
+    print("\n" + tables.section(results))
     if any(row["standard"] for row in rows.values()):
         chart.draw(results, options.out.with_suffix(".png"))
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from benchmarks.detectors import detectors
 from benchmarks.harness import OURS, Settings, measure
-from benchmarks.report import milliseconds
+from benchmarks.report.tables import milliseconds
+from benchmarks.suites.detectors import detectors
 
 
 def main() -> None:

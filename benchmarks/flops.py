@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.report import milliseconds, table
+from benchmarks.report.tables import milliseconds, table
 from unihead_models import create_model, flops
 from unihead_ops import use_backend
 from unihead_ops._measure import clocks

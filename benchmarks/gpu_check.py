@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import store
+from benchmarks.harness import store
 
 STAGE_SECONDS = 470
 ROOT = Path(__file__).parent.parent

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from benchmarks.drop_in import drop_in
 from benchmarks.harness import OURS, Settings, measure
+from benchmarks.suites.drop_in import drop_in
 from tests.compat.checks import launched_kernels
 
 

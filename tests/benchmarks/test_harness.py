@@ -3,9 +3,10 @@ import os
 import pytest
 import torch
 
-from benchmarks import document, headline, report, store
+from benchmarks import document
 from benchmarks.__main__ import OPERATORS, main, use_threads
-from benchmarks.harness import OURS, Benchmark, Contender, Settings, measure
+from benchmarks.harness import OURS, Benchmark, Contender, Settings, measure, store
+from benchmarks.report import headline, tables
 
 SETTINGS = Settings(torch.device("cpu"), torch.float32, budget=0)
 
@@ -44,7 +45,7 @@ def test_a_goal_is_judged_by_its_worst_case_and_needs_a_peer():
             "contenders": contenders,
         }
 
-    table = report.goal_table({"machine": {"device": "cpu"}, "rows": [row(1.5), row(3)]})
+    table = tables.goal_table({"machine": {"device": "cpu"}, "rows": [row(1.5), row(3)]})
     assert "| channel attention | forward | eager | 2× | 1.50× to 3.00× | **missed** |" in table
     assert "| channel attention | forward+backward | any peer | 2× | – | unmeasured |" in table
 
@@ -101,7 +102,7 @@ def test_random_rows_render_alone_and_those_with_no_peer_stand_apart(tmp_path):
     run["rows"] += measure(alone, SETTINGS)
     for row in run["rows"]:
         row["contenders"][OURS]["seconds"] = 2.0
-    top, worst, peerless = report.section(run).split("### ")
+    top, worst, peerless = tables.section(run).split("### ")
     assert ", 1 thread, " in top
     assert "The worst 2 of 2 " in worst
     assert "alone" not in worst

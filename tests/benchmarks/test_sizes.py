@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from benchmarks import sizes
-from benchmarks.harness import Settings
+from benchmarks.harness import Settings, sizes
 
 
 def settings(seed, cases):

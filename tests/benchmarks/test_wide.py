@@ -5,13 +5,12 @@ import re
 import pytest
 import torch
 
-from benchmarks import harness, peers
-from benchmarks.detectors import detectors
-from benchmarks.harness import OURS, Settings, measure
-from benchmarks.modules import modules
-from benchmarks.parts import parts
-from benchmarks.pipeline import pipeline
-from benchmarks.pipeline.commands import _benchmark, _process
+from benchmarks.harness import OURS, Settings, measure, measurement, peers
+from benchmarks.suites.detectors import detectors
+from benchmarks.suites.modules import modules
+from benchmarks.suites.parts import parts
+from benchmarks.suites.pipeline import pipeline
+from benchmarks.suites.pipeline.commands import _benchmark, _process
 from unihead_models.factory import FAMILIES
 
 SETTINGS = Settings(torch.device("cpu"), torch.float32, random_cases=1, image_size=(64, 96))
@@ -20,8 +19,8 @@ COMMANDS = "unihead [a-z]"
 
 @pytest.fixture(autouse=True)
 def _without_clocks(monkeypatch):
-    monkeypatch.setattr(harness.clocks, "peak_bytes", lambda *_: None)
-    monkeypatch.setattr(harness.clocks, "median_seconds", lambda s, *_: dict.fromkeys(s, 1.0))
+    monkeypatch.setattr(measurement.clocks, "peak_bytes", lambda *_: None)
+    monkeypatch.setattr(measurement.clocks, "median_seconds", lambda s, *_: dict.fromkeys(s, 1.0))
 
 
 def works_of(suite, match=""):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from benchmarks.targets import random_target
+from benchmarks.harness.targets import random_target
 from tests.models.samples import status_of, tiny_training, write_coco
 from tests.models.training.runs import read_log
 from tests.null_gpu import CAPABILITIES, call

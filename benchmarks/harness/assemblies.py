@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from benchmarks import peers
+from benchmarks.harness import peers
 from unihead_ops import use_backend
 
 Assembly = Callable[[], AbstractContextManager[Any]]

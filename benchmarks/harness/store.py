@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-COMMITTED = Path(__file__).parent / "results"
+COMMITTED = Path(__file__).parents[1] / "results"
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 import unihead_ops
-from benchmarks import peers, runtimes, sizes
-from benchmarks.harness import OURS, Benchmark, Contender, Settings
-from benchmarks.sizes import OFFSETS, draw_map, draws, label
+from benchmarks.harness import OURS, Benchmark, Contender, Settings, peers, runtimes, sizes
+from benchmarks.harness.sizes import OFFSETS, draw_map, draws, label
 from unihead_ops import reference
 from unihead_ops._measure.inputs import Arguments, Shape, leaves, pyramid
 

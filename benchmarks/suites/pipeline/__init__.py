@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.harness import Benchmark, Settings
-from benchmarks.pipeline import commands, data
+from benchmarks.suites.pipeline import commands, data
 
 
 def pipeline(settings: Settings) -> Iterator[Benchmark]:

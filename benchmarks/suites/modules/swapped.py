@@ -16,9 +16,9 @@ from transformers.models.mask2former import modeling_mask2former
 from transformers.models.rt_detr import modeling_rt_detr
 from transformers.models.rt_detr_v2 import modeling_rt_detr_v2
 
-from benchmarks import layers, operators, peers, sizes
-from benchmarks.harness import OURS, Benchmark, Settings
-from benchmarks.modules.cases import Attention, Convolution
+from benchmarks.harness import OURS, Benchmark, Settings, layers, peers, sizes
+from benchmarks.suites import operators
+from benchmarks.suites.modules.cases import Attention, Convolution
 from unihead_ops import accelerate
 from unihead_ops._measure.inputs import Arguments
 from unihead_ops.compat import deformable_detr

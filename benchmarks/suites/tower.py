@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import assemblies, layers
-from benchmarks.harness import OURS, Benchmark, Settings
-from benchmarks.sizes import draw_pyramid, draws, label
+from benchmarks.harness import OURS, Benchmark, Settings, assemblies, layers
+from benchmarks.harness.sizes import draw_pyramid, draws, label
 from unihead_ops._measure.inputs import Shape, pyramid
 from unihead_ops.nn import UniHead
 

@@ -7,9 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from benchmarks import assemblies, sizes
-from benchmarks.harness import OURS, Benchmark, Contender, Settings
-from benchmarks.targets import OBJECTS_PER_IMAGE, random_target
+from benchmarks.harness import OURS, Benchmark, Contender, Settings, assemblies, sizes
+from benchmarks.harness.targets import OBJECTS_PER_IMAGE, random_target
 from unihead_models import create_model
 from unihead_models.detectors.base import Detector
 from unihead_models.detectors.rcnn import FasterRCNN

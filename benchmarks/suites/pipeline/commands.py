@@ -10,9 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from benchmarks import sizes
-from benchmarks.harness import OURS, Benchmark, Contender, Settings
-from benchmarks.pipeline.synthetic import SyntheticSplit
+from benchmarks.harness import OURS, Benchmark, Contender, Settings, sizes
+from benchmarks.suites.pipeline.synthetic import SyntheticSplit
 
 MODEL = "gfl_unihead_r18"
 SMALL_TOWER = ("--option", "num_dat=1", "--option", "num_cit=1")

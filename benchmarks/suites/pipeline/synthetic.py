@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from pycocotools import mask as mask_utils
 
-from benchmarks.targets import CLASSES, OBJECTS_PER_IMAGE, random_target
+from benchmarks.harness.targets import CLASSES, OBJECTS_PER_IMAGE, random_target
 from unihead_models.evaluation.coco import to_xywh
 from unihead_models.postprocess import DETECTIONS_PER_IMAGE
 from unihead_ops._measure.inputs import Shape

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.goals import GOALS, Row, best_peer
 from benchmarks.harness import OURS
+from benchmarks.report.goals import GOALS, Row, best_peer
 
 Results = dict[str, Any]
 WORST_CASES = 10

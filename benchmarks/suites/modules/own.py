@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from benchmarks import assemblies, layers, sizes
-from benchmarks.harness import OURS, Benchmark, Settings
-from benchmarks.modules.cases import Attention, Convolution
+from benchmarks.harness import OURS, Benchmark, Settings, assemblies, layers, sizes
+from benchmarks.suites.modules.cases import Attention, Convolution
 from unihead_ops import nn as ours
 
 

@@ -13,8 +13,8 @@ from torchvision.models.detection._utils import Matcher
 from torchvision.ops import box_iou
 
 from benchmarks.harness import OURS, Benchmark, Settings
-from benchmarks.parts.scene import Forward, Scene, scenes
-from benchmarks.targets import CLASSES
+from benchmarks.harness.targets import CLASSES
+from benchmarks.suites.parts.scene import Forward, Scene, scenes
 from unihead_models import assigners as ours
 from unihead_models.anchors import STRIDES, AnchorShapes
 from unihead_models.detectors.retinanet import RetinaNet

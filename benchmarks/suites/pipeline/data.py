@@ -13,9 +13,8 @@ from pycocotools.cocoeval import COCOeval
 from torchvision.datasets import CocoDetection, wrap_dataset_for_transforms_v2
 from torchvision.transforms import v2
 
-from benchmarks import sizes
-from benchmarks.harness import OURS, Benchmark, Contender, Settings
-from benchmarks.pipeline.synthetic import SyntheticSplit
+from benchmarks.harness import OURS, Benchmark, Contender, Settings, sizes
+from benchmarks.suites.pipeline.synthetic import SyntheticSplit
 from unihead_models.data import load_dataset
 from unihead_models.evaluation.coco import Kind, score_coco
 from unihead_models.evaluation.results import read_results

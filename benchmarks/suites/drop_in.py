@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForObjectDetection, AutoModelForUniversalSegmentation
 
 from benchmarks.harness import OURS, Benchmark, Contender, Settings
-from benchmarks.layers import with_lively_weights
+from benchmarks.harness.layers import with_lively_weights
 from unihead_ops import accelerate
 from unihead_ops._measure import clocks
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from benchmarks import assemblies
-from benchmarks.harness import Benchmark, Contender, Settings
+from benchmarks.harness import Benchmark, Contender, Settings, assemblies
 from unihead_ops._measure import clocks
 from unihead_ops._measure.inputs import Arguments
 

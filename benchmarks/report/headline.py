@@ -1,7 +1,7 @@
 """The README's table: a few speed-ups, each in its worst standard case."""
 
-from benchmarks.goals import BACKWARD, FORWARD, STEP, Goal
-from benchmarks.report import Results, table
+from benchmarks.report.goals import BACKWARD, FORWARD, STEP, Goal
+from benchmarks.report.tables import Results, table
 
 # A work, a contender, and what the README calls it.
 LINES = (

@@ -9,8 +9,8 @@ from torch.nn.functional import one_hot
 from torchvision.ops import generalized_box_iou_loss, sigmoid_focal_loss
 
 from benchmarks.harness import OURS, Benchmark, Settings
-from benchmarks.parts.scene import Forward, Scene, scenes
-from benchmarks.targets import CLASSES, random_target
+from benchmarks.harness.targets import CLASSES, random_target
+from benchmarks.suites.parts.scene import Forward, Scene, scenes
 from unihead_models import losses as ours
 from unihead_models.detectors.gfl import BINS
 

@@ -7,9 +7,8 @@ import torch
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from benchmarks import sizes
-from benchmarks.harness import OURS, Benchmark, Contender, Settings
-from benchmarks.targets import CLASSES, random_target
+from benchmarks.harness import OURS, Benchmark, Contender, Settings, sizes
+from benchmarks.harness.targets import CLASSES, random_target
 from unihead_models.anchors import SIZE_MULTIPLE, Grid
 from unihead_models.inputs import Objects, round_up
 from unihead_ops._measure import clocks

@@ -5,8 +5,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from benchmarks.goals import best_peer
-from benchmarks.report import Results, title
+from benchmarks.report.goals import best_peer
+from benchmarks.report.tables import Results, title
 
 SERIES = {"forward": ("forward",), "with backward": ("forward+backward", "step")}
 

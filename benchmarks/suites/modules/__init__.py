@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.harness import Benchmark, Settings
-from benchmarks.modules import own, swapped
+from benchmarks.suites.modules import own, swapped
 
 
 def modules(settings: Settings) -> Iterator[Benchmark]:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks import layers, sizes
-from benchmarks.harness import Settings
+from benchmarks.harness import Settings, layers, sizes
 
 
 class Convolution:

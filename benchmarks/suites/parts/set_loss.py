@@ -12,8 +12,8 @@ from transformers.loss.loss_deformable_detr import (
 )
 
 from benchmarks.harness import OURS, Benchmark, Settings
-from benchmarks.parts.scene import Scene, scenes
-from benchmarks.targets import CLASSES
+from benchmarks.harness.targets import CLASSES
+from benchmarks.suites.parts.scene import Scene, scenes
 from unihead_models.detectors.tsst import QUERIES
 from unihead_models.transformer.set_loss import WEIGHTS, set_losses
 

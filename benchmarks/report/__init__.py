@@ -1,0 +1,1 @@
+"""Judges results against the goals, and turns them into tables and charts."""
