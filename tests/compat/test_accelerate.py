@@ -119,6 +119,41 @@ def test_everything_but_the_forward_pass_stays(original):
     assert list(original.state_dict()) == keys
 
 
+@pytest.mark.parametrize("form", ["fused", "eager"])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_every_output_keeps_its_layout(original, memory_format, form):
+    x = torch.randn(2, 4, 8, 12).contiguous(memory_format=memory_format)
+    accelerated = unihead_ops.accelerate(copy.deepcopy(original))
+    with unihead_ops.use_backend(form):
+        assert output_strides(accelerated, x) == output_strides(original, x)
+
+
+@torch.no_grad()
+def output_strides(model, x):
+    """Of each layer that is not a sampler, which an accelerated attention may skip."""
+    strides = []
+    for name, layer in model.named_modules():
+        if not name.endswith(".attn"):
+            layer.register_forward_hook(
+                lambda _layer, _inputs, output: strides.extend(
+                    tensor.stride() for tensor in float_tensors(output)
+                )
+            )
+    model(x)
+    return sorted(strides)
+
+
+@pytest.mark.usefixtures("_restore_torchvision")
+@pytest.mark.parametrize(("outputs", "side"), [(6, 5), (1, 5), (6, 3)])
+def test_install_keeps_torchvisions_layout(outputs, side):
+    x = torch.randn(2, 4, side, side).contiguous(memory_format=torch.channels_last)
+    arguments = x, torch.randn(2, 18, side - 2, side - 2), torch.randn(outputs, 4, 3, 3)
+    expected = torchvision.ops.deform_conv2d(*arguments)
+    unihead_ops.compat.torchvision.install()
+    actual = torchvision.ops.deform_conv2d(*arguments)
+    torch.testing.assert_close(actual, expected, check_stride=True, rtol=1e-4, atol=1e-4)
+
+
 def test_other_models_are_untouched():
     earlier = TorchvisionNet()
     unihead_ops.accelerate(TorchvisionNet())
@@ -139,7 +174,8 @@ def test_a_duplicate_is_accelerated_and_independent(original, duplicate):
 
 
 def test_replaced_modules_compile_without_graph_breaks(original):
-    model = unihead_ops.accelerate(original)
+    # In float32, some gradients hold only rounding noise, which the number of threads changes.
+    model = unihead_ops.accelerate(original).double()
     expected = run(model)
     for module in model.modules():
         if isinstance(module, Mixin):
@@ -200,7 +236,7 @@ def test_install_replaces_torchvisions_function():
     model = randomize(TorchvisionNet())
     expected = run(model)
     unihead_ops.compat.torchvision.install()
-    assert torchvision.ops.deform_conv2d is unihead_ops.deform_conv2d
+    assert torchvision.ops.deform_conv2d is unihead_ops.compat.torchvision.deform_conv2d
     with launched_kernels() as kernels:
         assert_same(run(model), expected, tolerance=1e-5)
     assert ran_both_passes(kernels, "deform_conv")

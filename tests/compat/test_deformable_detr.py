@@ -36,7 +36,29 @@ def test_forward_and_backward(extension, mmcv_ops, form):
         gradients = extension.ms_deform_attn_backward(*arguments, grad_output, 2)
 
     assert ran_both_passes(kernels, "deform_attn") == (form == "fused")
+    assert all(tensor.is_contiguous() for tensor in (output, *gradients))
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(
         gradients, torch.autograd.grad(expected, [value, locations, weights], grad_output)
     )
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"grad_output": torch.randn(1, 4, 16)}, r"grad_output .* expected \(1, 5, 16\)"),
+        ({"attention_weights": torch.rand(1, 4, 2, 1, 3)}, "attention_weights has shape"),
+        ({"spatial_shapes": torch.tensor([[2, 5], [2, 5]])}, "level_start_index has shape"),
+    ],
+)
+def test_the_backward_pass_checks_its_arguments(extension, wrong, message):
+    arguments = {
+        "value": torch.randn(1, 20, 2, 8),
+        "spatial_shapes": torch.tensor([[4, 5]]),
+        "level_start_index": torch.tensor([0]),
+        "sampling_locations": torch.rand(1, 5, 2, 1, 3, 2),
+        "attention_weights": torch.rand(1, 5, 2, 1, 3),
+        "grad_output": torch.randn(1, 5, 16),
+    }
+    with pytest.raises(ValueError, match=message):
+        extension.ms_deform_attn_backward(**arguments | wrong)

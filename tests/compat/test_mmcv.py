@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torchvision
 
 import unihead_ops
@@ -109,6 +110,7 @@ def test_attention_module_matches_its_pytorch_path(mmcv_ops, batch_first, coordi
     with launched_kernels() as kernels:
         assert_same(run(accelerated), run(original), tolerance=1e-5)
     assert kernels
+    assert accelerated(**inputs).stride() == original(**inputs).stride()
 
 
 @pytest.mark.parametrize(("offset", "kept"), [(0, [2, 0, 1]), (1, [2, 0])])
@@ -147,6 +149,43 @@ def test_focal_loss(mmcv_ops, class_weights):
 
     expected = outputs_and_gradients(by_definition, [logits])
     assert_same(outputs_and_gradients(with_mmcv, [logits]), expected, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("gamma", [0.0, 0.5, 2.0])
+def test_focal_loss_of_confident_logits(mmcv_ops, gamma, dtype):
+    logits = torch.tensor([-1000, -120, -17.5, -6.5, 6.5, 17.5, 120, 1000], dtype=dtype)
+    logits = logits.repeat(2)[:, None].requires_grad_()
+    labels = torch.tensor([0] * 8 + [1] * 8)  # 1 is the background.
+    loss = mmcv_ops.sigmoid_focal_loss(logits, labels, gamma, 0.25, None, "none")
+    loss.sum().backward()
+
+    sign, weight = (torch.where(labels[:, None] == 0, *pair) for pair in [(1, -1), (0.25, 0.75)])
+    margins = sign * logits.detach().double()
+    hit, miss, log_hit = margins.sigmoid(), (-margins).sigmoid(), F.logsigmoid(margins)
+    gradient = sign * weight * miss**gamma * (gamma * hit * log_hit - miss)
+    torch.testing.assert_close(loss, (-weight * miss**gamma * log_hit).to(dtype))
+    torch.testing.assert_close(logits.grad, gradient.to(dtype))
+
+
+@pytest.mark.usefixtures("mmcv_ops")
+def test_collect_env(monkeypatch):
+    from mmcv.utils import env
+
+    monkeypatch.setattr(env, "mmengine_collect_env", dict)  # Which only runs the compilers.
+    report = env.collect_env()
+    assert "unihead_ops" in report["MMCV Compiler"]
+    assert "unihead_ops" in report["MMCV CUDA Compiler"]
+
+
+@pytest.mark.usefixtures("mmcv_ops")
+def test_the_backward_pass_refuses_a_gradient_of_another_shape():
+    x, offset, weight = torch.randn(1, 4, 5, 5), torch.randn(1, 18, 3, 3), torch.randn(6, 4, 3, 3)
+    window = {"dH": 1, "dW": 1, "padH": 0, "padW": 0, "dilationH": 1, "dilationW": 1}
+    with pytest.raises(ValueError, match=r"grad_output .* expected \(1, 6, 3, 3\)"):
+        sys.modules["mmcv._ext"].deform_conv_backward_input(
+            x, offset, torch.randn(1, 5, 3, 3), x.clone(), offset.clone(), weight, **window
+        )
 
 
 def test_other_operators_say_that_they_are_missing(mmcv_ops):

@@ -1,4 +1,5 @@
 import copy
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -53,6 +54,45 @@ def test_autocast_keeps_the_types_and_roughly_the_values(name):
         expected, actual = original(**inputs).logits, accelerated(**inputs).logits
     assert actual.dtype == expected.dtype
     assert (actual - expected).norm() < 0.05 * expected.norm()
+
+
+def hook_each(samplers, hook):
+    return [sampler.register_forward_hook(hook) for sampler in samplers]
+
+
+def hook_all_modules(samplers, hook):
+    def on_samplers(module, *rest):
+        return hook(module, *rest) if module in samplers else None
+
+    return [torch.nn.modules.module.register_module_forward_hook(on_samplers)]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("register", [hook_each, hook_all_modules])
+@pytest.mark.parametrize("name", ["deformable_detr", "grounding_dino"])
+def test_a_hook_on_the_inner_sampler_fires(name, register):
+    original, inputs = models.build(name).double(), models.inputs_for(name, torch.float64)
+
+    def seen_and_returned(model):
+        seen = []
+
+        def double(_sampler, arguments, output):
+            seen.append(arguments[4])  # The locations, which people plot.
+            return 2 * output
+
+        samplers = [
+            x for x in model.modules() if type(x).__name__ == "MultiScaleDeformableAttention"
+        ]
+        with ExitStack() as hooks:
+            for handle in register(samplers, double):
+                hooks.enter_context(handle)
+            return seen, float_tensors(model(**inputs))
+
+    expected = seen_and_returned(original)
+    with launched_kernels() as kernels:
+        actual = seen_and_returned(unihead_ops.accelerate(original))
+    assert_same(actual, expected, tolerance=1e-6)
+    assert kernels.count("deform_attn_forward") == len(expected[0])
 
 
 @pytest.mark.parametrize("family", ["RTDetrV2", "DFine"])

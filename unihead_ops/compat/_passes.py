@@ -2,7 +2,8 @@
 
 Foreign libraries wrap a compiled extension in their own `autograd.Function`. It saves the inputs,
 and later calls the extension's backward pass on them, with no graph from the forward pass. Both
-passes must see the same types, so autocast is off here.
+passes must see the same types, so autocast is off here. The backward operators trust their
+arguments to be those of a forward pass, so here those are checked first.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +13,12 @@ from torch import Tensor
 
 from unihead_ops._runtime import runs_fused
 from unihead_ops.ops._autograd import spread_gradients
+from unihead_ops.ops._checks import check_floats, check_shape
 from unihead_ops.ops._levels import MAX_LEVELS, to_levels, to_tokens
 from unihead_ops.ops.deform_attn import ms_deform_attn
+from unihead_ops.ops.deform_attn.checks import check_ragged_samples, check_samples
 from unihead_ops.ops.deform_conv import deform_conv2d
+from unihead_ops.ops.deform_conv.checks import check_arguments
 
 # Stride, padding and dilation.
 Window = tuple[tuple[int, int], tuple[int, int], tuple[int, int]]
@@ -42,6 +46,8 @@ def conv_gradients(
     needs: list[bool],
 ) -> list[Tensor]:
     """Of the gradients for `input`, `offset`, `mask` and `weight`, those that `needs` flags."""
+    check_arguments(input, offset, weight, None, *window, mask)
+    _check_gradient(grad_output, input, (len(input), len(weight), *offset.shape[2:]))
     if not runs_fused(input, needs="cuda"):
 
         def forward(input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor) -> Tensor:
@@ -82,20 +88,29 @@ def attention_gradients(
     weights: Tensor,
 ) -> list[Tensor]:
     """The gradients for `value`, `locations` and `weights`."""
+    check_samples(value, locations, weights, ("levels", "points"))
     levels, points = weights.shape[3:]
+    samples, counts = (locations.flatten(3, 4), weights.flatten(3)), [points] * levels
+    check_ragged_samples(value, shapes, starts, *samples, counts, None)
+    _check_gradient(grad_output, value, (*locations.shape[:2], value.shape[2] * value.shape[3]))
     needs = [True] * 3
     if not runs_fused(value, needs="cuda") or levels > MAX_LEVELS:
 
         def forward(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
             return attention_output(value, shapes, starts, locations, weights)
 
-        return recomputed_gradients(forward, [value, locations, weights], needs, grad_output)
+        gradients = recomputed_gradients(forward, [value, locations, weights], needs, grad_output)
+        return [gradient.contiguous() for gradient in gradients]
 
-    samples = locations.flatten(3, 4), weights.flatten(3)
     grad_value, *grad_samples = torch.ops.unihead_ops.deform_attn_backward(
-        grad_output, value, *samples, None, shapes, starts, [], [points] * levels, needs
+        grad_output, value, *samples, None, shapes, starts, [], counts, needs
     )
     return [grad_value, *(gradient.unflatten(3, (levels, points)) for gradient in grad_samples)]
+
+
+def _check_gradient(grad_output: Tensor, input: Tensor, output_shape: Sequence[int]) -> None:
+    check_floats(input=input, grad_output=grad_output)
+    check_shape("grad_output", grad_output, output_shape)
 
 
 @torch.enable_grad()

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from unihead_ops.compat._mixin import Mixin
+from unihead_ops.nn._recognition import has_global_hooks
 from unihead_ops.ops.deform_attn import deform_attn_samples, ms_deform_attn
 
 ShapeList = Sequence[tuple[int, int]]
@@ -31,7 +32,8 @@ class _Sampler(Mixin):
 class _Attention(Mixin):
     """A whole attention layer, so that the kernel also does the location arithmetic.
 
-    That pays in an encoder, where the locations are as large as the values.
+    That pays in an encoder, where the locations are as large as the values. It skips the layer's
+    sampler, so the library's own `forward` runs whenever a user could miss that call.
     """
 
     mask_marks_padding = False
@@ -47,8 +49,20 @@ class _Attention(Mixin):
         *,  # From here on, each model has its own order.
         spatial_shapes: Any = None,
         spatial_shapes_list: ShapeList | None = None,
-        **_: Any,
+        **others: Any,
     ) -> tuple[Tensor, Tensor]:
+        if self._must_call_sampler():
+            return super().forward(
+                hidden_states,
+                attention_mask,
+                encoder_hidden_states,
+                encoder_attention_mask,
+                position_embeddings,
+                reference_points,
+                spatial_shapes=spatial_shapes,
+                spatial_shapes_list=spatial_shapes_list,
+                **others,
+            )
         queries = hidden_states
         if position_embeddings is not None:
             queries = queries + position_embeddings
@@ -65,6 +79,21 @@ class _Attention(Mixin):
             reference_points,
         )
         return self.output_proj(output), weights
+
+    def _must_call_sampler(self) -> bool:
+        """Whether the layer has a sampler module that someone has hooked or replaced."""
+        sampler = getattr(self, "attn", None)
+        if sampler is None:
+            return False
+        return bool(
+            type(sampler).forward is not _Sampler.forward
+            or "forward" in vars(sampler)
+            or sampler._forward_pre_hooks
+            or sampler._forward_hooks
+            or sampler._backward_pre_hooks
+            or sampler._backward_hooks
+            or has_global_hooks()
+        )
 
     def _attend(
         self, value: Tensor, shapes: ShapeList, offsets: Tensor, logits: Tensor, reference: Tensor

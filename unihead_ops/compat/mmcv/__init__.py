@@ -13,7 +13,7 @@ def install() -> None:
     """Make `mmcv.ops` work with no compiled mmcv, for the whole process.
 
     Call it before importing `mmcv.ops` or `mmdet.models`. The deformable operators become ours;
-    NMS, RoIAlign and focal loss come from torchvision; any other raises when it is called.
+    NMS and RoIAlign come from torchvision; focal loss is plain PyTorch; any other raises if called.
     A compiled mmcv that loads keeps all but its deformable operators.
     """
     importlib.import_module("mmcv")  # Its absence is not the extension's.

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from unihead_ops.compat._layout import row_major
 from unihead_ops.compat._mixin import Mixin
 from unihead_ops.compat.mmcv._deformable import flat_prefix
 from unihead_ops.ops._tensors import cast
@@ -21,8 +22,8 @@ def _convolve(conv: Mixin, x: Tensor, offset: Tensor, mask: Tensor | None = None
     if mask is not None:
         size = output_sizes(x.shape[2:], conv.kernel_size, *window)
         offset, mask = flat_prefix(offset, size), flat_prefix(mask, size)
-    weight, bias = conv.weight, getattr(conv, "bias", None)
-    return deform_conv2d(x, offset, cast(weight, x.dtype), cast(bias, x.dtype), *window, mask)
+    weight, bias = cast(conv.weight, x.dtype), cast(getattr(conv, "bias", None), x.dtype)
+    return row_major(deform_conv2d(x, offset, weight, bias, *window, mask))
 
 
 class _DeformConv(Mixin):
@@ -82,7 +83,8 @@ class _Attention(Mixin):
             reference_points.expand(*query.shape[:2], self.num_levels, -1),
         )
         output = self.output_proj(attended)
-        return identity + self.dropout(output if self.batch_first else output.transpose(0, 1))
+        # A sum takes its first term's layout, so the terms are in mmcv's order.
+        return self.dropout(output if self.batch_first else output.transpose(0, 1)) + identity
 
 
 MIXINS: dict[str, type[Mixin]] = {

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 import torchvision.ops
 from torch import Tensor
 
@@ -28,6 +29,14 @@ def _refuse(operator: str) -> NoReturn:
         f"mmcv's {operator} needs a compiled mmcv. unihead_ops stands in only for deformable "
         "convolution and attention, nms, average RoIAlign and sigmoid focal loss."
     )
+
+
+def get_compiler_version() -> str:
+    """For `collect_env`, which mmdetection 2 calls before it trains."""
+    return "n/a (unihead_ops stands in for the compiled operators)"
+
+
+get_compiling_cuda_version = get_compiler_version
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
@@ -87,7 +96,8 @@ def sigmoid_focal_loss_backward(
     def loss(logits: Tensor) -> Tensor:
         return _focal_loss(logits, target, weight, gamma, alpha)
 
-    (gradient,) = recomputed_gradients(loss, [input], [True], torch.ones_like(input))
+    logits = input.to(wide_type(input))
+    (gradient,) = recomputed_gradients(loss, [logits], [True], torch.ones_like(logits))
     grad_input.copy_(gradient)
 
 
@@ -95,9 +105,14 @@ def _focal_loss(
     logits: Tensor, labels: Tensor, class_weights: Tensor, gamma: float, alpha: float
 ) -> Tensor:
     """The background's label is the number of classes. No `class_weights` is an empty tensor."""
-    one_hot = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
-    loss = torchvision.ops.sigmoid_focal_loss(logits, one_hot.to(logits.dtype), alpha, gamma)
+    logits = logits.to(wide_type(logits))
+    is_positive = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
+    margins = torch.where(is_positive, logits, -logits)
+    # (1 - p)^γ, by its logarithm: for γ < 1 the power has an infinite slope where p rounds to 1.
+    focus = (gamma * F.logsigmoid(-margins)).exp()
+    loss = -focus * F.logsigmoid(margins)
+    loss = torch.where(is_positive, alpha * loss, (1 - alpha) * loss)
     if class_weights.numel() == 0:
         return loss
     # mmcv reads the background's weight from past the end of the table. Here it is one.
-    return loss * torch.nn.functional.pad(class_weights, (0, 1), value=1)[labels, None]
+    return loss * F.pad(class_weights, (0, 1), value=1)[labels, None]
