@@ -8,7 +8,8 @@ from typing import Any
 from PIL import Image
 from torch import nn
 
-from unihead_models.data.images import IMAGE_SUFFIXES, list_files, read_image
+from unihead_models.data.folders import list_files
+from unihead_models.data.images import IMAGE_SUFFIXES, read_image
 from unihead_models.data.masks import decode_mask
 from unihead_models.drawing import draw_objects, save_image
 from unihead_models.errors import UserError

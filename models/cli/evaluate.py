@@ -84,7 +84,7 @@ def evaluate(
 
 def _default_dataset(layout: "Layout", data: Path, settings: dict[str, Any]) -> "DetectionDataset":
     """Open "val" or an undivided data set, unless the run with `settings` was trained on that."""
-    from unihead_models.data.layouts import REST, WHOLE
+    from unihead_models.data.splits import REST, WHOLE
 
     trained, validated = (
         str(settings.get(key, "")).rpartition(" (")[0] for key in ("train_set", "val_set")

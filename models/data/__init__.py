@@ -4,11 +4,26 @@ from os import PathLike
 from pathlib import Path
 
 from unihead_models.data.dataset import DetectionDataset
-from unihead_models.data.layouts import Layout, find_layout
+from unihead_models.data.layouts import find_layout
+from unihead_models.data.options import DataOptions, Format, Orientation
+from unihead_models.data.splits import Layout
 
-__all__ = ["DetectionDataset", "Layout", "find_layout", "load_dataset"]
+__all__ = ["DataOptions", "DetectionDataset", "Layout", "find_layout", "load_dataset"]
 
 
-def load_dataset(path: str | PathLike[str], split: str) -> DetectionDataset:
-    """Open one split, such as "train" or "val", of the data set in a folder or a COCO file."""
-    return find_layout(Path(path)).load(split)
+def load_dataset(
+    path: str | PathLike[str],
+    split: str,
+    *,
+    images: str | PathLike[str] | None = None,
+    format: Format | None = None,
+    orientation: Orientation | None = None,
+    keep_crowds: bool = False,
+) -> DetectionDataset:
+    """Open one split, such as "train" or "val", of the data set in a folder or a COCO file.
+
+    The keywords are those of `DataOptions`.
+    """
+    folder = None if images is None else Path(images)
+    options = DataOptions(folder, orientation, keep_crowds, format)
+    return find_layout(Path(path), options).load(split)

@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import repeat
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from unihead_models.data.images import FileFinder, image_size, sounds_like_images
+from unihead_models.data.options import DataOptions
+from unihead_models.data.places import Places
 from unihead_models.data.records import (
+    Box,
     Id,
     LabelledImage,
     LabelledObject,
@@ -17,6 +19,7 @@ from unihead_models.data.records import (
     flag,
     id_key,
     number,
+    optional_number,
     stated_size,
 )
 from unihead_models.errors import UserError
@@ -24,22 +27,45 @@ from unihead_models.files import read_json
 
 Entry = dict[str, Any]
 
+_MAX_TRIED_BYTES = 16 << 20  # A larger file is not worth parsing twice.
+_DATUMARO_LICENSES = [{"name": "", "id": 0, "url": ""}]  # CVAT exports through Datumaro.
 
-def read_coco(file: Path, likely: Sequence[Path], others: Sequence[Path] = ()) -> Split:
-    """Read `file`, whose images lie in one of the `likely` folders, or else in one of `others`."""
+
+def may_be_coco(file: Path) -> bool:
+    """Tell whether a JSON file is anything but plainly of another kind."""
+    try:
+        return file.stat().st_size > _MAX_TRIED_BYTES or _is_coco(read_json(file))
+    except UserError:
+        return True
+
+
+def read_coco(file: Path, places: Places, options: DataOptions) -> Split:
+    """Read `file`, whose images are in one of the `places`."""
     document = read_json(file)
-    if not isinstance(document, dict) or not {"images", "categories"} <= document.keys():
+    if not _is_coco(document):
         raise UserError(f'{file} is not a COCO data set: it needs "images" and "categories".')
     classes, categories = _read_categories(file, document["categories"])
-    finder, notes = _choose_folder(document["images"], likely, others)
-    images = _read_images(file, document["images"], finder)
+    images = _read_images(file, document["images"], places, options.images)
+    notes = []
+    if repeats := len(images) - len({image.file for image in images.values()}):
+        notes.append(f"Entries that repeat an image, each with objects of its own: {repeats:,}.")
     label_of = {id_key(category): label for category, label in categories}
-    used = _add_objects(file, document.get("annotations") or [], images, label_of)
+    entries = document.get("annotations") or []
+    painted = 0 if options.keep_crowds else _count_painted_masks(entries, document.get("licenses"))
+    if painted:
+        notes.append(
+            f"Painted masks that CVAT or Datumaro marked as crowds, read as ordinary objects: "
+            f"{painted:,} (see --keep-crowds)."
+        )
+    if "annotations" not in document:
+        notes.append(f'{file.name} has no "annotations", so its images have no objects.')
+    used = _add_objects(file, entries, images, label_of, masks_are_painted=bool(painted))
     # Where categories share a name, results files get the id that the objects use.
     categories.sort(key=lambda category: id_key(category[0]) not in used)
     # By file, so that the order depends neither on the ids nor on how they are listed.
     ordered = sorted(images.values(), key=lambda image: image.file)
-    return Split("COCO", classes, categories, ordered, notes)
+    label_studio = _field(document.get("info"), "contributor") == "Label Studio"
+    return Split("COCO", classes, categories, ordered, tuple(notes), label_studio)
 
 
 def for_each_entry(file: Path, section: str, entries: Any, read: Callable[[Entry], None]) -> None:
@@ -66,12 +92,20 @@ def look_up(entry: Entry, field: str, table: dict[str, Any]) -> Any:
     return found
 
 
-def read_box(bbox: Any) -> tuple[float, float, float, float]:
+def read_box(bbox: Any) -> Box:
     """Turn COCO's corner and size into two corners."""
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise ValueError(f"its bbox is {bbox!r}, not [x, y, width, height]")
     x, y, width, height = map(number, bbox, repeat("bbox"))
     return x, y, x + width, y + height
+
+
+def _is_coco(document: Any) -> bool:
+    return isinstance(document, dict) and {"images", "categories"} <= document.keys()
+
+
+def _field(entry: Any, name: str) -> Any:
+    return entry.get(name) if isinstance(entry, dict) else None
 
 
 def _read_categories(file: Path, entries: Any) -> tuple[list[str], list[tuple[Id, int]]]:
@@ -95,66 +129,69 @@ def _natural_order(key: str) -> list[int | str]:
     return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
-def _read_images(file: Path, entries: Any, finder: FileFinder) -> dict[str, LabelledImage]:
+def _read_images(
+    file: Path, entries: Any, places: Places, given: Path | None
+) -> dict[str, LabelledImage]:
+    names: list[str] = []
+    for_each_entry(file, "images", entries, lambda entry: names.append(str(entry["file_name"])))
+    finder = places.finder(names, given)
     images: dict[str, LabelledImage] = {}
     name_of: dict[str, str] = {}
 
     def read(entry: Entry) -> None:
         key, name = id_key(entry["id"]), str(entry["file_name"])
-        path = finder.find(name)
-        if path is None:
-            raise ValueError(f"the image {name} is not in {finder.folder}")
-        # The finder drops a folder that is not there, so a missing image could pass for another.
+        if not (path := finder.find(name)):
+            raise ValueError(finder.lack(name))
+        # The finder forgives much, so a missing image could pass for another.
         other = name_of.setdefault(path, name)
-        if other != name and PureWindowsPath(other).parent != PureWindowsPath(name).parent:
+        if other != name and PureWindowsPath(other).parts != PureWindowsPath(name).parts:
             raise ValueError(f"{other} and {name} would both be read from {path}")
         if key in images:
             raise ValueError(f"the image {images[key].file} has the same id")
-        size = stated_size(entry.get("width"), entry.get("height")) or image_size(path)
-        images[key] = LabelledImage(path, entry["id"], size, [])
+        size = stated_size(entry.get("width"), entry.get("height"))
+        images[key] = LabelledImage(path, name, entry["id"], size, [])
 
     for_each_entry(file, "images", entries, read)
     return images
 
 
-def _choose_folder(
-    entries: Any, likely: Sequence[Path], others: Sequence[Path]
-) -> tuple[FileFinder, tuple[str, ...]]:
-    """Find the folder that holds the first few images, with a note if it is a guess."""
-    first = entries[:20] if isinstance(entries, list) else []
-    names = [str(entry.get("file_name")) for entry in first if isinstance(entry, dict)]
-    finders = [FileFinder(folder) for folder in likely if folder.is_dir()]
-    if found := next((finder for finder in finders if any(map(finder.find, names))), None):
-        return found, ()
-
-    counts = {f: sum(f.find(name) is not None for name in names) for f in map(FileFinder, others)}
-    if not (most := max(counts.values(), default=0)):
-        return finders[0], ()
-    tied = [finder for finder, count in counts.items() if count == most]
-    found, *rivals = sorted(tied, key=lambda finder: not sounds_like_images(finder.folder))
-    return found, tuple(
-        f"The images are read from {found.folder}, but {rival.folder} has files of the same names."
-        for rival in rivals[:1]
-    )
+def _count_painted_masks(entries: Any, licenses: Any) -> int:
+    """Count the run-length masks, if the file is from a tool that calls every one a crowd."""
+    if not isinstance(entries, list):
+        return 0
+    if licenses != _DATUMARO_LICENSES and any(_field(e, "attributes") is None for e in entries):
+        return 0
+    masks = [entry for entry in entries if isinstance(_field(entry, "segmentation"), dict)]
+    return len(masks) if all(optional_number(mask.get("iscrowd")) for mask in masks) else 0
 
 
 def _add_objects(
-    file: Path, entries: Any, images: dict[str, LabelledImage], label_of: dict[str, int]
+    file: Path,
+    entries: Any,
+    images: dict[str, LabelledImage],
+    label_of: dict[str, int],
+    masks_are_painted: bool,
 ) -> set[str]:
     """Give each image its objects, and return the category ids in use."""
     used = set()
 
     def read(entry: Entry) -> None:
-        area = number(entry.get("area") or 0, "area")
-        look_up(entry, "image_id", images).objects.append(
-            LabelledObject(
-                box=read_box(entry["bbox"]),
-                label=look_up(entry, "category_id", label_of),
-                crowd=flag(entry.get("iscrowd"), "iscrowd"),
-                area=area if area > 0 else math.nan,  # Some tools write 0 or -1 for "unknown".
-                segmentation=entry.get("segmentation"),
-            )
+        area, segmentation = optional_number(entry.get("area")), entry.get("segmentation")
+        run_lengths = isinstance(segmentation, dict)
+        painted = masks_are_painted and run_lengths
+        found = LabelledObject(
+            box=read_box(entry["bbox"]),
+            label=look_up(entry, "category_id", label_of),
+            crowd=flag(entry.get("iscrowd"), "iscrowd") and not painted,
+            ignored=flag(entry.get("ignore"), "ignore"),
+            area=area if area > 0 else math.nan,  # Some tools write 0 or -1 for "unknown".
+            segmentation=segmentation if segmentation and segmentation != [[]] else None,
+            painted=painted,
         )
+        # An ellipse becomes a mask that is already turned, and keeps its attribute.
+        if "attributes" in entry and not run_lengths:
+            found = found.rotated(_field(entry["attributes"], "rotation"))
+        look_up(entry, "image_id", images).objects.append(found)
         used.add(entry["category_id"])
 
     for_each_entry(file, "annotations", entries, read)

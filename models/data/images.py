@@ -1,53 +1,90 @@
-"""Image files: finding them, and decoding them to upright 8-bit RGB."""
+"""Decoding image files to 8-bit RGB."""
 
+import hashlib
 import os
-import unicodedata
-import warnings
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
+from unihead_models.data.contrast import PixelRange, to_8_bits
 from unihead_models.errors import UserError
 
 MAX_PIXELS = 80_000_000
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff")
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
-_QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
+_TO_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TO_STORED = _TO_UPRIGHT | {6: _TO_UPRIGHT[8], 8: _TO_UPRIGHT[6]}
+# Pillow keeps only the high byte of 16-bit colour. Read in the other byte order, that is the low.
+_LOW_BYTES = {
+    f"{bands};16{order}": f"{bands};16{other}"
+    for bands in ("RGB", "RGBA", "RGBX")
+    for order, other in (("B", "L"), ("L", "B"), ("N", "B" if sys.byteorder == "little" else "L"))
+}
+_HASHED_TAIL = 32 << 10
 
-# Our own limit is lower, and is an error.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+class Header(NamedTuple):
+    """What an image file says of itself."""
+
+    stored_size: tuple[int, int]  # width, height
+    rotation: int  # the EXIF orientation, which is 1 for none
+    deep: bool  # whether it has more than 8 bits a value
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        """The width and height after the rotation."""
+        width, height = self.stored_size
+        return (height, width) if self.rotation >= 5 else (width, height)
 
 
-def read_image(path: str | Path, labelled_size: tuple[int, int] | None = None) -> Image.Image:
-    """Decode a file to RGB, upright unless `labelled_size` fits only the way it is stored."""
+def read_header(path: str | Path) -> Header:
+    """Describe a file without decoding it."""
     with _opened(path) as image:
-        if _must_turn(image, path, labelled_size):
-            ImageOps.exif_transpose(image, in_place=True)
-        return to_rgb(image)
+        return _header(image)
 
 
-def image_size(path: str | Path) -> tuple[int, int]:
-    """Return a file's upright width and height, from its header alone."""
+def read_image(
+    path: str | Path, *, pixel_range: PixelRange | None = None, upright: bool = True
+) -> Image.Image:
+    """Decode a file to RGB, turned as its EXIF orientation says unless `upright` is off."""
     with _opened(path) as image:
-        return _upright_size(image)
+        header = _header(image)
+        if header.deep:
+            rgb = to_rgb(Image.fromarray(to_8_bits(_values(image, path), pixel_range)))
+        else:
+            rgb = to_rgb(image)
+    is_upright = image.format == "TIFF"  # Pillow turns these itself.
+    if header.rotation == 1 or is_upright == upright:
+        return rgb
+    return rgb.transpose((_TO_UPRIGHT if upright else _TO_STORED)[header.rotation])
 
 
-def check_header(path: str | Path, labelled_size: tuple[int, int]) -> None:
-    """Raise unless a file starts like an image of the size that its annotation gives."""
+def read_values(path: str | Path) -> np.ndarray:
+    """Decode a file of more than 8 bits to the values that it stores."""
     with _opened(path) as image:
-        _must_turn(image, path, labelled_size)
+        return _values(image, path)
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """Convert any mode to 8-bit RGB at the same brightness, with none of the file's metadata."""
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion would clip these at 255 instead of scaling them.
-        white = 1 if image.mode == "F" else 65535
-        grey = np.asarray(image, dtype=np.float32) * (255 / white)
-        image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
+def to_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.Image:
+    """Convert any mode to 8-bit RGB, with none of the file's metadata.
+
+    Values of more than 8 bits are scaled from `pixel_range`, or else from the image's own range.
+    """
+    if _is_deep_grey(image):  # Pillow's own conversion would clip these at 255.
+        image = Image.fromarray(to_8_bits(np.asarray(image), pixel_range))
     elif image.mode == "P":
         image = image.convert("RGBA")
     image = image.convert("RGB")
@@ -56,125 +93,77 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image
 
 
+def identity(path: str) -> int:
+    """Return a 64-bit hash of an image file's contents.
+
+    A change to a compressed picture shows in the file's length or end, so only those are read.
+    """
+    with _errors_named(path), Path(path).open("rb") as file:
+        length = os.fstat(file.fileno()).st_size
+        uncompressed = file.read(2) in (b"BM", b"II", b"MM")  # BMP, and TIFF, may be.
+        file.seek(0 if uncompressed else max(0, length - _HASHED_TAIL))
+        digest = hashlib.sha256(f"{length} ".encode() + file.read()).digest()
+    return int.from_bytes(digest[:8], "big")
+
+
 @contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
-    too_large = f"{path} has more than the limit of {MAX_PIXELS:,} pixels."
+def _opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+    # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles one that is turned.
+    with (
+        _errors_named(path),
+        Path(path).open("rb") as file,
+        Image.open(file, formats=_FORMATS) as image,
+    ):
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
+
+
+@contextmanager
+def _errors_named(path: str | Path) -> Iterator[None]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UserError(too_large)
-            yield image
+        yield
     except UserError:
         raise
-    except Image.DecompressionBombError as error:
-        raise UserError(too_large) from error
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise UserError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels.") from error
     except UnidentifiedImageError as error:
-        raise UserError(f"{path} is not a JPEG, PNG, WebP, BMP or TIFF image.") from error
+        raise UserError(
+            f"{path} is not a JPEG, PNG, WebP, BMP or TIFF image that Pillow can read."
+        ) from error
     except Exception as error:  # Damaged files make Pillow's decoders raise many types.
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"Cannot read the image {path}: {reason}.") from error
 
 
-def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself.
-        return 1
+def _header(image: ImageFile.ImageFile) -> Header:
     # The base method reads the header alone, while PNG's own decodes the whole image.
-    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    rotation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    size = image.size
+    if isinstance(image, TiffImagePlugin.TiffImageFile):  # Its `size` is the upright one.
+        size = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+    deep = _is_deep_grey(image) or _raw_mode(image) in _LOW_BYTES
+    return Header(size, rotation if rotation in _TO_UPRIGHT else 1, deep)
 
 
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
 
 
-def _must_turn(image: Image.Image, path: str | Path, labelled: tuple[int, int] | None) -> bool:
-    upright = _upright_size(image)
-    if labelled is None or labelled == upright:
-        return _orientation(image) != 1
-    if labelled == image.size:
-        return False
-    raise UserError(
-        f"{path} is {upright[0]}×{upright[1]} pixels, but its annotation says "
-        f"{labelled[0]}×{labelled[1]}. Was it resized after it was labelled?"
-    )
+def _raw_mode(image: ImageFile.ImageFile) -> object:
+    """Return Pillow's name for the way that the file lays out a pixel."""
+    arguments = image.tile[0].args if image.tile else None
+    return arguments[0] if isinstance(arguments, tuple) else arguments
 
 
-def list_files(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
-    """Return the sorted names of a folder's visible files with one of `suffixes`, in any case."""
-    if not _is_folder(folder):
-        return []
-    with os.scandir(folder) as entries:
-        return sorted(
-            entry.name
-            for entry in entries
-            if entry.name.lower().endswith(suffixes)
-            and not entry.name.startswith(".")
-            and entry.is_file()
-        )
-
-
-def subfolders(folder: Path) -> list[Path]:
-    """Return the visible folders in a folder, but for unreadable ones such as lost+found."""
-    inside = folder.iterdir() if _can_list(folder) else ()
-    return sorted(p for p in inside if not p.name.startswith((".", "__")) and _can_list(p))
-
-
-def sounds_like_images(folder: Path) -> bool:
-    """Tell a folder of pictures by its name, since their masks often have the same file names."""
-    return any(word in folder.name.lower() for word in ("image", "img", "photo"))
-
-
-class FileFinder:
-    """Finds the files that annotations name, as the system that wrote the names would.
-
-    Windows writes backslashes, and it and macOS ignore case and Unicode normal form.
-    """
-
-    def __init__(self, folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> None:
-        self.folder = folder
-        self._suffixes = suffixes
-        self._listings: dict[str, dict[str, str]] = {}
-        self._spellings: dict[Path, dict[str, str]] = {}
-
-    def find(self, name: str) -> str | None:
-        """Return the path of `name`, which may lack its suffix or carry another machine's path."""
-        if found := self._listing("").get(name):
-            return found
-        parent, _, base = name.strip().replace("\\", "/").rpartition("/")
-        for listing in (self._listing(parent), self._listing("")):
-            if found := listing.get(base) or listing.get(_folded(base)):
-                return found
-        return str(self.folder / name) if os.path.isfile(self.folder / name) else None  # noqa: PTH113
-
-    def _listing(self, parent: str) -> dict[str, str]:
-        """Map a folder's spellings to paths. One listing is far cheaper than a `stat` a file."""
-        if parent not in self._listings:
-            folder = self._subfolder(parent)
-            prefix = f"{folder}{os.sep}"
-            exact = {name: prefix + name for name in list_files(folder, self._suffixes)}
-            stems = {name.rpartition(".")[0]: path for name, path in reversed(exact.items())}
-            loose = {_folded(name): path for name, path in (stems | exact).items()}
-            self._listings[parent] = loose | stems | exact
-        return self._listings[parent]
-
-    def _subfolder(self, name: str) -> Path:
-        folder = self.folder
-        for part in Path(name).parts:
-            if not _is_folder(folder / part):
-                if folder not in self._spellings:
-                    self._spellings[folder] = {_folded(p.name): p.name for p in subfolders(folder)}
-                part = self._spellings[folder].get(_folded(part), part)
-            folder /= part
-        return folder
-
-
-def _is_folder(path: Path) -> bool:
-    """`Path.is_dir` raises for a path out of reach, such as one in another user's home."""
-    return os.path.isdir(path)  # noqa: PTH112
-
-
-def _can_list(path: Path) -> bool:
-    return _is_folder(path) and os.access(path, os.R_OK | os.X_OK)
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+def _values(image: ImageFile.ImageFile, path: str | Path) -> np.ndarray:
+    raw_mode, values = _raw_mode(image), np.asarray(image)
+    if _is_deep_grey(image):
+        return values.view(np.uint32) if raw_mode == "I;32N" else values  # Pillow's are signed.
+    low = _LOW_BYTES[str(raw_mode)]
+    with _opened(path) as again:
+        again.tile = [
+            tile._replace(args=(low, *tile.args[1:]) if isinstance(tile.args, tuple) else low)
+            for tile in again.tile
+        ]
+        return (values.astype(np.uint16) << 8 | np.asarray(again))[..., :3]

@@ -6,6 +6,7 @@ So a run is the same with any number of workers, and can resume with no stored r
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -89,8 +90,8 @@ class _Batches(Dataset[Batch]):
                 if self.augmentation is None:
                     image = resize_image(image, *self.image_size)
                 else:
-                    target = self.dataset.target(index)
-                    image, target = self.augmentation(image, target, Random(seed))
+                    target_at = partial(self.dataset.target, index)
+                    image, target = self.augmentation(image, target_at, Random(seed))
                     batch.targets.append(target)
                 batch.images.append(image)
         except UserError as error:

@@ -1,6 +1,5 @@
 """COCO's three spellings of a mask, brought to pycocotools' compressed run lengths."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -30,11 +29,24 @@ def encode_mask(mask: np.ndarray) -> Rle:
     return _with_text_counts(mask_utils.encode(np.asfortranarray(mask, dtype=np.uint8)))
 
 
-def decode_mask(rle: Rle) -> np.ndarray:
-    """Expand run lengths to an (H, W) array of zeros and ones."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of pycocotools' use of NumPy
-        return mask_utils.decode(rle)
+def decode_mask(rle: Rle, size: tuple[int, int] | None = None) -> np.ndarray:
+    """Expand run lengths to an (H, W) array of zeros and ones.
+
+    With a (width, height), only the pixels that a nearest-neighbour resize would keep are made.
+    """
+    height, width = rle["size"]
+    columns, rows = map(_nearest, (width, height), size or (width, height))
+    kept, copies = np.unique(columns, return_inverse=True)
+    # Runs go down the columns. Count the kept pixels that come before each run's end.
+    x, y = np.divmod(_expand(_with_text_counts(rle)["counts"]).cumsum(), height)
+    before, through = np.searchsorted(kept, x), np.searchsorted(kept, x, side="right")
+    ends = before * len(rows) + (through - before) * np.searchsorted(rows, y)
+    values = (np.arange(len(ends)) % 2).astype(np.uint8)
+    return values.repeat(np.diff(ends, prepend=0)).reshape(len(kept), len(rows))[copies].T
+
+
+def _nearest(old: int, new: int) -> np.ndarray:
+    return (2 * np.arange(new) + 1) * old // (2 * new)
 
 
 def _with_text_counts(rle: Rle) -> Rle:
@@ -77,5 +89,9 @@ def _from_polygons(polygons: list[Any], height: int, width: int) -> Rle:
     # Fewer than three points enclose nothing, and pycocotools would take two for a box.
     enclosing = [outline.tolist() for outline in outlines if len(outline) >= 6]
     if not enclosing:
-        return encode_mask(np.zeros((height, width)))
+        if len(outlines) > 2 and all(len(outline) == 2 for outline in outlines):
+            raise ValueError("its polygon is a list of points, not [[x, y, x, y, ...]]")
+        return _from_run_lengths(
+            {"size": [height, width], "counts": [height * width]}, height, width
+        )
     return mask_utils.merge(mask_utils.frPyObjects(enclosing, height, width))

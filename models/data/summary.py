@@ -8,8 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from unihead_models.data.dataset import DetectionDataset
-from unihead_models.data.images import read_image
-from unihead_models.data.layouts import WHOLE, Layout
+from unihead_models.data.splits import WHOLE, Layout
 from unihead_models.drawing import draw_objects, save_image
 from unihead_models.errors import UserError
 from unihead_models.terminal import progress_bar, show, show_table
@@ -23,7 +22,8 @@ def summarise(layout: Layout, decode: bool) -> dict[str, Any]:
 
     `problems` are what training works around, and `errors` are what would stop it.
     """
-    summary: dict[str, Any] = {"found": str(layout), "splits": {}, "problems": [], "errors": []}
+    summary: dict[str, Any] = {"found": str(layout), "splits": {}, "image_folders": {}}
+    summary |= {"problems": [], "errors": []}
     if not any(name.lower().startswith("val") for name in layout.splits):
         summary["problems"].append("With no validation split, training holds out a fixed fifth.")
     decoded: set[str] = set()
@@ -31,6 +31,7 @@ def summarise(layout: Layout, decode: bool) -> dict[str, Any]:
         try:
             dataset = layout.load(name)
             summary["splits"][name] = _counts(dataset)
+            summary["image_folders"][name] = str(dataset.image_folder())
             summary["problems"] += [f"{name}: {problem}" for problem in dataset.problems()]
             if decode:
                 summary["errors"] += _decoding_errors(dataset, decoded)
@@ -52,6 +53,8 @@ def show_summary(summary: dict[str, Any]) -> None:
         classes = dict.fromkeys(name for split in splits.values() for name in split["classes"])
         rows = [(c, *(_cell(s["classes"].get(c, 0)) for s in splits.values())) for c in classes]
         show_table(("class", *splits), rows)
+    for name, folder in summary["image_folders"].items():
+        show(f"The images of {name} are in {folder}.")
     for line in summary["problems"]:
         show(line)
     for line in summary["errors"]:
@@ -110,12 +113,8 @@ def _cell(value: int | bool) -> str:
 
 
 def _sample(dataset: DetectionDataset, index: int) -> Image.Image:
-    image = read_image(dataset.files[index], dataset.size(index))
-    small = ImageOps.contain(image, (_CELL, _CELL))
-    target = dataset.target(index)
-    boxes = (target["boxes"] * (small.width / image.width)).tolist()
-    labels = target["labels"].tolist()
-    masks = [
-        np.array(Image.fromarray(m.numpy()).resize(small.size)) for m in target.get("masks", ())
-    ]
+    small = ImageOps.contain(dataset.image(index), (_CELL, _CELL))
+    target = dataset.target(index, small.size)
+    boxes, labels = target["boxes"].tolist(), target["labels"].tolist()
+    masks = [mask.numpy() for mask in target.get("masks", ())]
     return draw_objects(small, boxes, labels, [dataset.classes[label] for label in labels], masks)

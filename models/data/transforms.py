@@ -1,6 +1,8 @@
 """Resizing, and the random changes that training makes to an image and its objects."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 from typing import Literal
 
@@ -8,7 +10,9 @@ from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode, functional
 
 from unihead_models.data.dataset import Target
+from unihead_models.data.records import Size
 
+TargetAt = Callable[[Size], Target]
 Scaling = Literal["fixed", "multiscale", "crop"]
 
 _MIN_BOX_SIDE = 1e-2  # Pixels. Rounding could turn a thinner box inside out.
@@ -36,7 +40,8 @@ class Augmentation:
     image_size: tuple[int, int]
     scaling: Scaling = "fixed"
 
-    def __call__(self, image: Tensor, target: Target, random: Random) -> tuple[Tensor, Target]:
+    def __call__(self, image: Tensor, target_at: TargetAt, random: Random) -> tuple[Tensor, Target]:
+        """Change an image and its objects. `target_at` is asked for them once, after a resize."""
         short, long = self.image_size
 
         def scaled(pixels: int) -> int:
@@ -48,10 +53,12 @@ class Augmentation:
         elif self.scaling == "crop":
             side = random.randrange(480, 801, 32)
             if random.random() < 0.5:
-                image, target = _resize(image, target, scaled(random.choice((400, 500, 600))), None)
+                image = resize_image(image, scaled(random.choice((400, 500, 600))), None)
                 sides = scaled(random.randint(384, 600)), scaled(random.randint(384, 600))
-                image, target = _crop(image, target, sides, random)
-        image, target = _resize(image, target, scaled(side), long)
+                image, cropped = _crop(image, target_at(_size(image)), sides, random)
+                target_at = partial(_resize, cropped, _size(image))
+        image = resize_image(image, scaled(side), long)
+        target = target_at(_size(image))
         if random.random() < 0.5:
             image, target = _flip(image, target)
         boxes = target["boxes"]
@@ -59,10 +66,13 @@ class Augmentation:
         return image, {key: value[keep] for key, value in target.items()}
 
 
-def _resize(image: Tensor, target: Target, short: int, long: int | None) -> tuple[Tensor, Target]:
-    resized = resize_image(image, short, long)
-    height, width = resized.shape[-2:]
-    boxes, _ = functional.resize_bounding_boxes(target["boxes"], image.shape[-2:], [height, width])
+def _size(image: Tensor) -> Size:
+    return image.shape[-1], image.shape[-2]
+
+
+def _resize(target: Target, old: Size, new: Size) -> Target:
+    width, height = new
+    boxes, _ = functional.resize_bounding_boxes(target["boxes"], old[::-1], [height, width])
     target = {**target, "boxes": boxes}
     if "masks" in target:
         masks = target["masks"]
@@ -71,7 +81,7 @@ def _resize(image: Tensor, target: Target, short: int, long: int | None) -> tupl
             if len(masks)
             else masks.new_zeros(0, height, width)
         )
-    return resized, target
+    return target
 
 
 def _crop(

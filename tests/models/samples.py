@@ -10,7 +10,7 @@ from xml.sax.saxutils import escape
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 from unihead_models.cli import main
 from unihead_models.weights import ModelCard
@@ -37,7 +37,30 @@ def picture(objects=(), size=(WIDTH, HEIGHT)):
 def write_images(folder, objects=OBJECTS):
     folder.mkdir(parents=True, exist_ok=True)
     for index, found in enumerate(objects):
-        picture(found).save(folder / f"im{index}.png")
+        with (folder / f"im{index}.png").open("wb") as file:
+            picture(found).save(file, "PNG")
+            file.write(f"{folder.name}/{index}".encode())  # Equal files would count as one image.
+
+
+def write_pixels(path, pixels, orientation=1):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(pixels).save(path, exif=exif)
+    return path
+
+
+def write_labels(file, names, objects=({"bbox": [8, 8, 32, 20]},), size=(WIDTH, HEIGHT), **more):
+    """A COCO file in which each of the images has `objects`."""
+    images = [
+        {"id": n, "file_name": name, "width": size[0], "height": size[1]}
+        for n, name in enumerate(names)
+    ]
+    found = [{"image_id": n, "category_id": 1, **o} for n in range(len(names)) for o in objects]
+    document = {"images": images, "annotations": found, "categories": [{"id": 1, "name": "cat"}]}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(document | more))
+    return file
 
 
 def coco_document(objects=OBJECTS, classes=CLASSES):

@@ -106,6 +106,10 @@ def test_a_byte_order_mark_and_any_script(tmp_path):
         ("im0/a.png", "im0\\a.png"),
         ("im0/a.png", "IM0\\a.png"),
         ("im0.png", f"/{'too long to look up ' * 20}/im0.png"),
+        ("im0.png", "images/im0.png"),
+        ("im0.png", "export/train/im0.png"),
+        ("im0.png", "https://example.com/photos/im0.png"),
+        ("im0/a.png", "/home/me/im0/a.png"),
         ("im0.PNG", "im0.PNG"),
         ("im0.PNG", "im0.png"),
         ("im0.png", "C:\\Users\\me\\photos\\im0.png"),
@@ -123,8 +127,8 @@ def test_file_names_as_other_systems_write_them(tmp_path, on_disk, in_file):
 
 def test_a_missing_image_does_not_pass_for_its_namesake(tmp_path):
     document = coco_document()
-    document["images"][1]["file_name"] = "night/im0.png"
-    with pytest.raises(UserError, match=r"im0\.png and night/im0\.png would both be read from"):
+    document["images"][1]["file_name"] = "/night/im0.png"
+    with pytest.raises(UserError, match=r"im0\.png and /night/im0\.png would both be read from"):
         load_dataset(write_coco(tmp_path, document), "train")
 
 
@@ -132,14 +136,92 @@ def test_boxes_in_fractions_of_the_image_are_questioned(tmp_path):
     document = coco_document()
     for entry in document["annotations"]:
         entry["bbox"] = [value / 64 for value in entry["bbox"]]
-    (problem,) = load_dataset(write_coco(tmp_path, document), "train").problems()
+    dataset = load(tmp_path, document)
+    (problem,) = dataset.problems()
     assert "fractions" in problem
+    with pytest.raises(UserError, match="fractions"):
+        dataset.require_objects()
 
 
-def test_crowds_are_not_trained_on(tmp_path):
+@pytest.mark.parametrize("mark", ["iscrowd", "ignore"])
+def test_marked_objects_are_counted_and_not_trained_on(tmp_path, mark):
     document = coco_document()
-    document["annotations"][0]["iscrowd"] = 1
-    assert contents(load(tmp_path, document)) == [OBJECTS[0][1:], *OBJECTS[1:]]
+    document["annotations"][0][mark] = 1
+    dataset = load(tmp_path, document)
+    assert contents(dataset) == [OBJECTS[0][1:], *OBJECTS[1:]]
+    assert dataset.problems() == [f"Objects left out of training: 1 marked {mark}."]
+    dataset.require_objects()
+
+    for entry in document["annotations"]:
+        entry[mark] = 1
+    with pytest.raises(UserError, match=f"nothing to train on.*6 marked {mark}"):
+        load(tmp_path, document).require_objects()
+
+
+def with_a_crowd_mask(attributes):
+    document = coco_document()
+    for entry in document["annotations"][:attributes]:
+        entry["attributes"] = {"occluded": False, "rotation": 0.0}
+    runs = [HEIGHT * 4, HEIGHT * 20, HEIGHT * 40]
+    document["annotations"][0].update(
+        iscrowd=1, segmentation={"size": [HEIGHT, WIDTH], "counts": runs}
+    )
+    return document
+
+
+def test_cvats_painted_masks_are_objects(tmp_path):
+    document = with_a_crowd_mask(attributes=6)
+    document["annotations"][0]["attributes"]["rotation"] = (
+        30  # An ellipse's mask is turned already.
+    )
+    dataset = load(tmp_path, document)
+    assert contents(dataset) == OBJECTS
+    assert not dataset.crowd.any()
+    assert "1 (see --keep-crowds)" in dataset.problems()[0]
+    assert load_dataset(tmp_path, "train", keep_crowds=True).crowd.sum() == 1
+
+
+def test_datumaro_leaves_out_empty_attributes(tmp_path):
+    document = with_a_crowd_mask(attributes=0) | {"licenses": [{"name": "", "id": 0, "url": ""}]}
+    assert contents(load(tmp_path, document)) == OBJECTS
+
+
+def test_other_tools_crowds_stay_crowds(tmp_path):
+    assert load(tmp_path, with_a_crowd_mask(attributes=1)).crowd.sum() == 1
+    document = with_a_crowd_mask(attributes=6)
+    document["annotations"][1]["segmentation"] = document["annotations"][0]["segmentation"]
+    assert load(tmp_path, document).crowd.sum() == 1
+
+
+@pytest.mark.parametrize(
+    ("rotation", "expected"),
+    [
+        (90, [14, 2, 34, 34]),
+        ("270.0", [14, 2, 34, 34]),
+        (-30, [5.1436, 1.3397, 42.8564, 34.6603]),
+        (180, [8, 8, 40, 28]),
+        ("left", [8, 8, 40, 28]),
+    ],
+)
+def test_a_rotated_box_becomes_the_box_around_it(tmp_path, rotation, expected):
+    document = coco_document()
+    document["annotations"][2].update(segmentation=[], attributes={"rotation": rotation})
+    assert contents(load(tmp_path, document))[1] == [(1, pytest.approx(expected, abs=1e-3))]
+
+
+@pytest.mark.parametrize("unusable", [[400], "unknown", {"a": 1}, None, float("nan")])
+def test_an_unusable_optional_field_is_no_obstacle(tmp_path, unusable):
+    document = coco_document() | {"info": unusable, "licenses": unusable}
+    document["annotations"][0].update(area=unusable, attributes=unusable, id=unusable)
+    document["images"][0]["width"] = unusable
+    assert contents(load(tmp_path, document)) == OBJECTS
+
+
+def test_an_empty_outline_is_no_mask(tmp_path):
+    document = coco_document()
+    document["annotations"][2]["segmentation"] = [[]]
+    with pytest.raises(UserError, match=r"1 objects of 'train' have only boxes, in im1\.png"):
+        load(tmp_path, document).require_masks("Mask R-CNN")
 
 
 def test_empty_boxes_are_left_out_with_one_summary(tmp_path):
@@ -185,6 +267,7 @@ def test_each_kind_of_mask(tmp_path, kind):
         {"size": [HEIGHT, WIDTH], "counts": "55"},
         {"counts": [5]},
         [[0, 0, 1e12, 0, 5, 5]],
+        [[8, 8], [40, 8], [40, 28]],
         "mask.png",
     ],
 )
@@ -223,6 +306,7 @@ def test_broken_json_names_the_file(tmp_path, text):
         load_dataset(tmp_path / "labels.json", "all")
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 def test_real_coco_equals_pycocotools():
     root = real_data("coco")
     dataset, oracle = load_dataset(root, "val"), COCO(root / "annotations/instances_val2017.json")

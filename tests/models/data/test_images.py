@@ -1,11 +1,15 @@
+import runpy
 import struct
+import warnings
 import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import Image, ImageOps
 
-from unihead_models.data.images import check_header, image_size, read_image
+from tests.models.samples import write_pixels
+from unihead_models.data import images
+from unihead_models.data.images import read_header, read_image
 from unihead_models.errors import UserError
 
 ORANGE, GREY = (200, 120, 40), (120, 120, 120)
@@ -41,10 +45,7 @@ def write_turned(path, orientation=6):
     """Stored 32 wide and 16 high, with a white left half. Orientation 6 shows that half on top."""
     pixels = np.zeros((16, 32, 3), np.uint8)
     pixels[:, :16] = 255
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = orientation
-    Image.fromarray(pixels).save(path, exif=exif)
-    return path
+    return write_pixels(path, pixels, orientation)
 
 
 def white_corners(image):
@@ -53,26 +54,24 @@ def white_corners(image):
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
-@pytest.mark.parametrize("labelled", [None, (16, 32)])
-def test_exif_rotation_is_applied(tmp_path, suffix, labelled):
+def test_exif_rotation_is_applied(tmp_path, suffix):
     path = write_turned(tmp_path / f"a.{suffix}")
-    image = read_image(path, labelled)
-    assert (image.size, image_size(path)) == ((16, 32), (16, 32))
+    image = read_image(path)
+    assert (image.size, read_header(path).upright_size) == ((16, 32), (16, 32))
     assert white_corners(image) == ["nw", "ne"]
 
 
-def test_a_half_turn_is_applied_though_both_sizes_fit(tmp_path):
-    assert white_corners(read_image(write_turned(tmp_path / "a.jpg", 3), (32, 16))) == ["ne", "se"]
-
-
-def test_labels_that_fit_only_the_stored_orientation_keep_it(tmp_path):
-    assert white_corners(read_image(write_turned(tmp_path / "a.jpg"), (32, 16))) == ["nw", "sw"]
-
-
-@pytest.mark.parametrize("read", [read_image, check_header])
-def test_labels_that_fit_neither_orientation(tmp_path, read):
-    with pytest.raises(UserError, match=r"a\.jpg is 16×32 pixels, but its annotation says 64×32"):
-        read(write_turned(tmp_path / "a.jpg"), (64, 32))
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_either_way_up(tmp_path, suffix, orientation):
+    stored = np.arange(24, dtype=np.uint8).reshape(4, 6)
+    path = write_pixels(tmp_path / f"a.{suffix}", stored, orientation)
+    upright = ImageOps.exif_transpose(
+        Image.open(write_pixels(tmp_path / "b.png", stored, orientation))
+    )
+    np.testing.assert_array_equal(read_image(path).convert("L"), upright)
+    np.testing.assert_array_equal(read_image(path, upright=False).convert("L"), stored)
+    assert read_header(path).stored_size == (6, 4)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "bmp", "tiff"])
@@ -96,3 +95,11 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     path.write_bytes(png)
     with pytest.raises(UserError, match=r"huge\.png has more than the limit of 80,000,000 pixels"):
         read_image(path)
+
+
+def test_importing_changes_none_of_pillows_settings():
+    with warnings.catch_warnings():
+        warnings.resetwarnings()
+        runpy.run_path(images.__file__)
+        assert not warnings.filters
+    assert Image.MAX_IMAGE_PIXELS == 2**30 // 12

@@ -10,6 +10,7 @@ from tests.models.samples import (
     contents,
     write_coco,
     write_images,
+    write_labels,
     write_voc,
     write_xml_files,
 )
@@ -68,7 +69,7 @@ def test_a_split_file_named_directly_is_not_validated_on_itself(tmp_path):
     file = write_coco(tmp_path) / "annotations" / "instances_val.json"
     assert contents(load_dataset(file, "val")) == OBJECTS
     train, val = find_layout(file).load_for_training()
-    assert (len(train), len(val), stems(train) & stems(val)) == (4, 1, set())
+    assert (len(train), len(val), stems(train) & stems(val)) == (3, 2, set())
 
 
 def test_voc_07_plus_12(tmp_path):
@@ -94,7 +95,7 @@ def test_a_plain_folder_holds_out_a_fixed_fifth(tmp_path, images, xml, given):
         write_images(root / images, OBJECTS * 4)
         write_xml_files(root / xml, objects=OBJECTS * 4)
     train, val = find_layout(tmp_path / "here" / given).load_for_training()
-    assert (len(train), len(val), stems(train) & stems(val)) == (16, 4, set())
+    assert (len(train), len(val), stems(train) & stems(val)) == (15, 5, set())
     assert "fifth" in val.name
     assert stems(load_dataset(tmp_path / "there" / given, "val")) == stems(val)
 
@@ -144,17 +145,20 @@ def test_voc_in_two_subfolders_for_each_split(tmp_path):
     assert list(map(contents, find_layout(tmp_path).load_for_training())) == [OBJECTS, OBJECTS[:2]]
 
 
-def test_xml_folders_that_are_passed_over_are_mentioned(tmp_path):
+def test_two_folders_of_xml_files_are_not_guessed_between(tmp_path):
     write_images(tmp_path / "images")
     write_xml_files(tmp_path / "first", objects=OBJECTS[:2])
     write_xml_files(tmp_path / "second")
-    assert "of 2 folders with XML files, only second" in str(find_layout(tmp_path))
+    for path in (tmp_path, tmp_path / "images"):
+        with pytest.raises(UserError, match=r"first.*second.*--data"):
+            find_layout(path)
+    assert contents(load_dataset(tmp_path / "second", "all")) == OBJECTS
 
 
 @pytest.mark.parametrize("write", [write_coco, write_voc])
 def test_cvats_default_subset_is_an_undivided_data_set(tmp_path, write):
     train, val = find_layout(write(tmp_path, splits=["default"])).load_for_training()
-    assert (len(train), len(val), stems(train) & stems(val)) == (4, 1, set())
+    assert (len(train), len(val), stems(train) & stems(val)) == (3, 2, set())
 
 
 @pytest.mark.parametrize("folder", ["val", "Valid", "images/validation"])
@@ -166,11 +170,141 @@ def test_validation_images_are_not_mistaken_for_their_training_namesakes(tmp_pat
     assert (Path(dataset.files[0]).parent, dataset.problems()) == (tmp_path / folder, [])
 
 
-def test_a_guess_among_folders_of_namesakes_is_reported(tmp_path):
-    write_images(tmp_path / "a few", OBJECTS[:1])
-    write_images(tmp_path / "masks")
-    write_images(tmp_path / "photos")
-    (tmp_path / "labels.json").write_text(json.dumps(coco_document()))
-    dataset = load_dataset(tmp_path, "all")
-    assert Path(dataset.files[0]).parent.name == "photos"
-    assert "masks has files of the same names" in dataset.problems()[0]
+def folder_of(dataset, root):
+    return dataset.image_folder().relative_to(root).as_posix()
+
+
+def make(root, labels, folders, name="im0.png"):
+    for folder in folders:
+        write_images(root / folder, OBJECTS[:1])
+    return write_labels(root / labels, [name])
+
+
+@pytest.mark.parametrize(
+    ("labels", "folders"),
+    [
+        ("labels.json", ["photos", "masks"]),
+        ("labels.json", [".", "backup"]),
+        ("labels.json", ["data", "thumbnails"]),
+        ("annotations/labels.json", ["images", "annotations"]),
+        ("val.json", ["val", "train", "images"]),
+        ("instances_val.json", ["photos", "train"]),
+        ("annotations/instances_val.json", ["images", "val_masks", "train"]),
+        ("annotations/instances_val.json", ["val2017", "train2017"]),
+        ("annotations/instances_val.json", ["val/images", "train/images"]),
+        ("annotations/instances_val.json", ["val_images", "val_masks"]),
+        ("annotations/instances_val.json", ["val_v2", "val_seg"]),
+        ("annotations/instances_val2017_small.json", ["val2017", "val2014"]),
+    ],
+)
+def test_images_are_where_the_layout_puts_them(tmp_path, labels, folders):
+    assert folder_of(load_dataset(make(tmp_path, labels, folders), "all"), tmp_path) == folders[0]
+
+
+@pytest.mark.parametrize(
+    ("labels", "folder", "name"),
+    [
+        ("annotations/instances_val.json", "train", "im0.png"),
+        ("annotations/instances_val.json", "images/train", "im0.png"),
+        ("annotations/instances_val.json", "other", "im0.png"),
+        ("annotations/instances_val.json", "val_masks", "im0.png"),
+        ("annotations/instances_val.json", "images", "val/im0.png"),
+        ("annotations/instances_val2014.json", "val2017", "im0.png"),
+        ("val.json", "train", "im0.png"),
+        ("labels.json", "masks", "im0.png"),
+        ("labels.json", "day", "night/im0.png"),
+        ("labels.json", ".", "night/im0.png"),
+    ],
+)
+def test_a_namesake_elsewhere_is_used_only_when_named(tmp_path, labels, folder, name):
+    file = make(tmp_path, labels, [folder], name)
+    with pytest.raises(UserError, match=r"im0\.png is not in .*--images DIR"):
+        load_dataset(file, "all")
+    assert folder_of(load_dataset(file, "all", images=tmp_path / folder), tmp_path) == folder
+
+
+@pytest.mark.parametrize(
+    ("labels", "folders"),
+    [
+        ("labels.json", ["day", "night"]),
+        ("labels.json", [".", "images"]),
+        ("annotations/instances_val.json", ["val", "images/val"]),
+    ],
+)
+def test_two_folders_of_images_are_not_guessed_between(tmp_path, labels, folders):
+    with pytest.raises(UserError, match=r"could be in .* or in .*--images DIR"):
+        load_dataset(make(tmp_path, labels, folders), "all")
+
+
+@pytest.mark.parametrize("write", [write_coco, write_voc])
+def test_the_given_folder_replaces_the_layouts(tmp_path, write):
+    write(tmp_path / "set")
+    write_images(tmp_path / "big")
+    dataset = load_dataset(tmp_path / "set", "val", images=tmp_path / "big")
+    assert (folder_of(dataset, tmp_path), contents(dataset)) == ("big", OBJECTS)
+
+
+def test_the_given_folder_may_have_one_for_each_split(tmp_path):
+    write_coco(tmp_path / "set")
+    write_coco(tmp_path / "big")
+    dataset = load_dataset(tmp_path / "set", "val", images=tmp_path / "big")
+    assert folder_of(dataset, tmp_path) == "big/val"
+
+
+def test_a_folders_own_labels_beat_its_neighbours(tmp_path):
+    make(tmp_path / "mine", "labels.json", ["."])
+    write_xml_files(tmp_path / "other")
+    assert load_dataset(tmp_path / "mine", "all").format == "COCO"
+
+
+def test_another_splits_xml_files_and_images_are_not_borrowed(tmp_path):
+    for folder in ("train", "test"):
+        write_images(tmp_path / folder)
+    for folder in ("train", "val"):
+        write_xml_files(tmp_path / folder)
+    with pytest.raises(UserError, match="Found no data set"):
+        find_layout(tmp_path / "test")
+    for path, split in ((tmp_path, "val"), (tmp_path / "val", "all")):
+        with pytest.raises(UserError, match=r"the image im0\.\* is not in"):
+            load_dataset(path, split)
+
+
+def test_two_kinds_of_labels_are_not_guessed_between(tmp_path):
+    make(tmp_path, "labels.json", ["."])
+    write_xml_files(tmp_path, objects=OBJECTS[:1])
+    with pytest.raises(UserError, match=r"COCO.*Pascal VOC.*--format"):
+        find_layout(tmp_path)
+    for name in ("coco", "voc"):
+        assert load_dataset(tmp_path, "all", format=name).format == name.upper()
+    with pytest.raises(UserError, match="format is coco or voc, and got 'COCO'"):
+        load_dataset(tmp_path, "all", format="COCO")
+
+
+def test_other_json_and_xml_files_are_no_rivals(tmp_path):
+    make(tmp_path / "coco", "labels.json", ["."])
+    (tmp_path / "coco/annotations.xml").write_text("<annotations/>")
+    write_voc(tmp_path / "voc")
+    for name in ("coco", "voc"):
+        (tmp_path / name / "results.json").write_text("[]")
+        assert (
+            find_layout(tmp_path / name).kind.split()[0] == {"coco": "COCO", "voc": "Pascal"}[name]
+        )
+
+
+def test_fiftyone(tmp_path):
+    for split in ("train", "validation"):
+        make(tmp_path / "coco" / split, "labels.json", ["data"])
+        write_images(tmp_path / "voc" / split / "data")
+        write_xml_files(tmp_path / "voc" / split / "labels")
+    for name in ("coco", "voc"):
+        assert (
+            folder_of(load_dataset(tmp_path / name, "val"), tmp_path) == f"{name}/validation/data"
+        )
+
+
+def test_label_studio(tmp_path):
+    make(tmp_path / "coco", "result.json", ["images"], "images/im0.png")
+    write_images(tmp_path / "voc/images")
+    write_xml_files(tmp_path / "voc/Annotations")
+    for name in ("coco", "voc"):
+        assert folder_of(load_dataset(tmp_path / name, "all"), tmp_path) == f"{name}/images"

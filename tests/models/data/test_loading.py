@@ -1,3 +1,4 @@
+from functools import partial
 from random import Random
 
 import numpy as np
@@ -66,7 +67,7 @@ def test_boxes_and_masks_follow_the_pixels(tmp_path, scaling, low, high):
     dataset = load_dataset(write_coco(tmp_path), "train")
     augment, centres = Augmentation((100, 200), scaling), []
     for seed in range(20):
-        image, target = augment(dataset.pixels(1), dataset.target(1), Random(seed))
+        image, target = augment(dataset.pixels(1), partial(dataset.target, 1), Random(seed))
         assert low <= min(image.shape[1:]) <= high
         painted = masks_to_boxes(image[1:2] > 135) + torch.tensor([0, 0, 1, 1])
         torch.testing.assert_close(target["boxes"], painted, atol=1.5, rtol=0)
