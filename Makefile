@@ -6,7 +6,7 @@ NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
 MEASURE := $(IN_VENV) python -m benchmarks --device cpu --out benchmarks/results/cpu.json
 OPERATORS := deform_conv2d ms_deform_attn dual_axial_attention channel_attention
 
-.PHONY: run test lint typecheck format build benchmark gpu-check
+.PHONY: run test lint typecheck format build benchmark host-cost gpu-check
 
 run: build
 	$(IN_VENV) python -m unihead_ops
@@ -38,6 +38,10 @@ benchmark: build
 	$(MEASURE) $(OPERATORS) --only-random --random 9
 	$(MEASURE) $(OPERATORS) modules parts --only-random --threads 1
 	$(IN_VENV) python -m benchmarks.document
+
+# Needs a CUDA toolkit and no card. ARGS can name workloads, --out and --budget.
+host-cost: build
+	$(IN_VENV) python -m tests.null_gpu -m benchmarks.host_cost $(ARGS)
 
 # Offline, with the machine's own Python and torch. ARGS can name stages, --out and --seconds.
 gpu-check: build/packages/unihead_models

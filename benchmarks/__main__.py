@@ -30,6 +30,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default float16 on a GPU")
     add("--random", type=int, default=4, metavar="N", help="seeded random sizes for each work")
     add("--only-random", action="store_true", help="leave out the standard workloads")
+    add("--compiled", action="store_true", help="also race torch.compile of the eager peers")
     add("--threads", type=int, metavar="N", help="on the CPU; default all")
     add("--seed", type=int, default=0)
     add("--image-size", type=int, nargs=2, default=Settings.image_size, metavar=("H", "W"))
@@ -66,6 +67,7 @@ def main(argv: list[str] | None = None) -> None:
         options.random,
         tuple(options.image_size),
         options.budget,
+        options.compiled,
     )
     info = machine.describe(device)
     info["versions"] |= machine.versions(*peers.DISTRIBUTIONS)

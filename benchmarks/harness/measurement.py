@@ -31,6 +31,7 @@ class Settings:
     random_cases: int = 0
     image_size: tuple[int, int] = (800, 1344)
     budget: float = 0.5
+    compiled: bool = False  # Whether `torch.compile` of a peer joins in, which takes minutes.
 
     @property
     def on_gpu(self) -> bool:
@@ -45,9 +46,8 @@ class Settings:
         return Inputs(self.device, self.dtype, batch or (2 if self.on_gpu else 1))
 
     def autocast(self) -> torch.autocast:
-        # A cached cast would outlive a CUDA graph's capture.
         enabled = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if enabled else None, enabled, False)
+        return torch.autocast(self.device.type, self.dtype if enabled else None, enabled)
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _measure_pass(
         if pass_name != "forward+backward" or contender.leaves:
             with _excusing(name, benchmark, absent):
                 start = time.perf_counter()
-                outputs[name], steps[name] = _warm_up(contender, pass_name)
+                outputs[name], steps[name] = warm_up(contender, pass_name)
                 seconds[name] = time.perf_counter() - start
 
     errors = {
@@ -159,7 +159,7 @@ def _measure_pass(
     }
 
 
-def _warm_up(contender: Contender, pass_name: Pass) -> tuple[Sequence[Tensor], clocks.Step]:
+def warm_up(contender: Contender, pass_name: Pass) -> tuple[Sequence[Tensor], clocks.Step]:
     """The contender's outputs, and the step to time, which has then run once."""
 
     def forward() -> Sequence[Tensor]:

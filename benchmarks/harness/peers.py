@@ -34,6 +34,14 @@ DISTRIBUTIONS = (
 )
 
 
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` for fixed sizes. It raises where Dynamo would run any part eagerly.
+
+    With `fullgraph`, that covers the recompile limit as well as a graph break.
+    """
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
 def _torchvision() -> Operator:
     from torchvision.ops import deform_conv2d
 

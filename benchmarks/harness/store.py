@@ -1,20 +1,23 @@
-"""The results file: one machine's runs by title, and the outcome of each GPU check."""
+"""A results file: sections of named entries, such as runs by title and GPU checks by stage."""
 
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 COMMITTED = Path(__file__).parents[1] / "results"
 
 
-def read(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {"checks": {}, "runs": {}}
-    return dict(json.loads(path.read_text(encoding="utf-8")))
+def read(path: Path) -> dict[str, dict[str, Any]]:
+    """A section that the file lacks is empty, as are all those of a missing file."""
+    return defaultdict(dict, json.loads(path.read_text(encoding="utf-8")) if path.exists() else {})
 
 
 def update(path: Path, section: str, name: str, entry: dict[str, Any]) -> None:
     contents = read(path)
     contents[section][name] = entry
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(contents, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    # A run may be killed at any moment, and must not leave half a file.
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(contents, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    draft.replace(path)

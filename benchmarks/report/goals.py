@@ -1,7 +1,7 @@
 """The speed goals, each a ratio to the fastest of some peers."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from benchmarks.harness import OURS
@@ -76,4 +76,22 @@ GOALS = {
         Goal("transformers RT-DETR", FORWARD, 1),
         Goal("transformers Mask2Former", FORWARD, 1),
     ],
+}
+
+
+@dataclass(frozen=True)
+class HostGoal:
+    rival: str
+    ratio: float  # The rival's host time over ours, in every pass.
+    launches: Mapping[str, int] = field(default_factory=dict)  # At most, by pass.
+
+
+HOST_GOALS = {
+    "tower": HostGoal("eager + torchvision", 8, {"forward": 80, "forward+backward": 250}),
+    "deform_conv2d": HostGoal("torchvision", 2),
+    "dual_axial_attention": HostGoal("SDPA", 2),
+    "channel_attention": HostGoal("eager", 2),
+    "ms_deform_attn": HostGoal("grid_sample", 4),
+    "gfl_unihead_r50": HostGoal("eager + torchvision", 3),
+    "tsst_r50": HostGoal("eager + grid_sample", 2),
 }

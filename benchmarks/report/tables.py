@@ -24,6 +24,14 @@ def milliseconds(seconds: float | None) -> str:
     return f"{1e3 * seconds:,.0f}" if seconds >= 0.1 else f"{1e3 * seconds:.3g}"
 
 
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "**missed**"
+
+
+def versions(results: Results) -> str:
+    return ", ".join(f"{name} {number}" for name, number in results["machine"]["versions"].items())
+
+
 def _megabytes(count: int | None) -> str:
     return "–" if count is None else f"{count / 1e6:,.0f}"
 
@@ -47,9 +55,7 @@ def goal_table(results: Results) -> str:
     for goal in GOALS[results["machine"]["device"]]:
         for pass_name in goal.passes:
             found = sorted(replace(goal, passes=(pass_name,)).ratios(results["rows"]))
-            verdict = (
-                "unmeasured" if not found else "met" if found[0][0] >= goal.ratio else "**missed**"
-            )
+            outcome = verdict(found[0][0] >= goal.ratio) if found else "unmeasured"
             against = ", ".join(sorted({name for _, name in found}) or goal.against) or "any peer"
             lines.append(
                 [
@@ -58,7 +64,7 @@ def goal_table(results: Results) -> str:
                     against,
                     f"{goal.ratio:g}×",
                     _span(found),
-                    verdict,
+                    outcome,
                 ]
             )
     return table(["work", "pass", "against", "goal", "measured", ""], lines)
@@ -136,15 +142,12 @@ def title(results: Results) -> str:
 def section(results: Results) -> str:
     """Everything about one run."""
     rows, ceilings = results["rows"], results["ceilings"]
-    versions = ", ".join(
-        f"{name} {number}" for name, number in results["machine"]["versions"].items()
-    )
     absent = sorted(
         {f"{n} ({why})" for row in rows for n, why in row["absent"].items() if "+" not in n}
     )
     parts = [
         f"## {title(results)}",
-        f"Measured with {versions}. The ceilings are "
+        f"Measured with {versions(results)}. The ceilings are "
         f"{ceilings['flops_per_second'] / 1e9:,.0f} GFLOP/s and "
         f"{ceilings['bytes_per_second'] / 1e9:,.0f} GB/s."
         + (f" Peers left out: {', '.join(absent)}." if absent else ""),

@@ -23,13 +23,8 @@ Builders = dict[str, Callable[[], assemblies.Assembly]]
 
 
 def detectors(settings: Settings) -> Iterator[Benchmark]:
-    height, width = settings.image_size
-    standard = partial(_detector, settings, f"ResNet-50, {height}×{width}", settings.image_size)
-    gfl, plain_head = create_model("gfl_unihead_r50"), create_model("gfl_r50")
-    for model in (gfl, plain_head):
-        _find_something(model)
-    yield from standard("GFL-UniHead", gfl, assemblies.convolution_peers(), plain_head)
-    yield from standard("TSST", create_model("tsst_r50", dropout=0.0), assemblies.attention_peers())
+    yield from gfl_unihead(settings)
+    yield from tsst(settings)
 
     most = settings.pixels * (2 if settings.on_gpu else 1 / 8)
     for family in FAMILIES:
@@ -37,6 +32,23 @@ def detectors(settings: Settings) -> Iterator[Benchmark]:
             batch, shape = sizes.draw_images(draw, most / 12, most)
             model, case = _small_model(family), sizes.label(batch, shape)
             yield from _detector(settings, case, shape, model.name, model, {}, batch=batch)
+
+
+def gfl_unihead(settings: Settings) -> Iterator[Benchmark]:
+    gfl, plain_head = create_model("gfl_unihead_r50"), create_model("gfl_r50")
+    for model in (gfl, plain_head):
+        _find_something(model)
+    return _standard(settings)("GFL-UniHead", gfl, assemblies.convolution_peers(), plain_head)
+
+
+def tsst(settings: Settings) -> Iterator[Benchmark]:
+    model = create_model("tsst_r50", dropout=0.0)
+    return _standard(settings)("TSST", model, assemblies.attention_peers())
+
+
+def _standard(settings: Settings) -> Callable[..., Iterator[Benchmark]]:
+    height, width = settings.image_size
+    return partial(_detector, settings, f"ResNet-50, {height}×{width}", settings.image_size)
 
 
 def _small_model(family: str) -> Detector:

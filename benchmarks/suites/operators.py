@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,14 @@ from unihead_ops._measure.inputs import Arguments, Shape, leaves, pyramid
 
 Builders = dict[str, Callable[[], Contender]]
 
+_DENSE_ATTENTIONS: dict[str, tuple[str, dict[str, peers.Operator]]] = {
+    "dual_axial_attention": (
+        "dual-axial attention",
+        {"eager": reference.dual_axial_attention, "SDPA": peers.sdpa_dual_axial},
+    ),
+    "channel_attention": ("channel attention", {"eager": reference.channel_attention}),
+}
+
 
 def deform_conv2d(settings: Settings) -> Iterator[Benchmark]:
     shapes = pyramid(*settings.image_size)
@@ -23,19 +32,19 @@ def deform_conv2d(settings: Settings) -> Iterator[Benchmark]:
         case = f"{offsets}, {'channels-last' if channels_last else 'NCHW'}"
         options: dict[str, Any] = {"offsets": offsets, "channels_last": channels_last}
         if not settings.on_gpu:
-            yield _convolution(
+            yield convolution(
                 settings, f"{shapes[1][0]}×{shapes[1][1]}, {case}", shapes[1:2], **options
             )
         if settings.on_gpu or offsets == "local":
-            yield _convolution(settings, f"pyramid, {case}", shapes, **options)
+            yield convolution(settings, f"pyramid, {case}", shapes, **options)
 
     for draw in draws(settings):
         options = sizes.draw_convolution(draw) | {"offsets": draw.choice(OFFSETS)}
         batch, shape = draw_map(draw, settings, options["channels"])
-        yield _convolution(settings, label(batch, shape, options), [shape], batch, **options)
+        yield convolution(settings, label(batch, shape, options), [shape], batch, **options)
 
 
-def _convolution(
+def convolution(
     settings: Settings, case: str, shapes: Sequence[Shape], batch: int | None = None, **options: Any
 ) -> Benchmark:
     levels = [settings.inputs(batch).deform_conv2d(shape, **options) for shape in shapes]
@@ -56,10 +65,10 @@ def _convolution(
 def ms_deform_attn(settings: Settings) -> Iterator[Benchmark]:
     shapes = pyramid(*settings.image_size, levels=4)
     for offsets in OFFSETS:
-        yield _attention(settings, "encoder", offsets, shapes, offsets=offsets)
+        yield attention(settings, "encoder", offsets, shapes, offsets=offsets)
     for queries, offsets in itertools.product((300, 900), OFFSETS):
         case = f"{queries} queries, {offsets}"
-        yield _attention(settings, "decoder", case, shapes, queries=queries, offsets=offsets)
+        yield attention(settings, "decoder", case, shapes, queries=queries, offsets=offsets)
 
     for draw in draws(settings):
         yield random_attention(draw, settings)
@@ -72,10 +81,10 @@ def random_attention(
     options["offsets"] = draw.choice(OFFSETS)
     case = label(batch, shapes[0], {"levels": len(shapes), **options})
     role = "decoder" if options["queries"] else "encoder"
-    return _attention(settings, role, case, shapes, batch, ours, **options)
+    return attention(settings, role, case, shapes, batch, ours, **options)
 
 
-def _attention(
+def attention(
     settings: Settings,
     role: str,
     case: str,
@@ -117,39 +126,46 @@ def _flash_deform_attn(
 
 
 def dual_axial_attention(settings: Settings) -> Iterator[Benchmark]:
-    rivals = {"eager": reference.dual_axial_attention, "SDPA": peers.sdpa_dual_axial}
-    return _dense_attention(settings, "dual_axial_attention", "dual-axial attention", rivals)
+    return _dense_attentions(settings, "dual_axial_attention")
 
 
 def channel_attention(settings: Settings) -> Iterator[Benchmark]:
-    rivals = {"eager": reference.channel_attention}
-    return _dense_attention(settings, "channel_attention", "channel attention", rivals)
+    return _dense_attentions(settings, "channel_attention")
 
 
-def _dense_attention(
-    settings: Settings, operator: str, work: str, rivals: dict[str, Any]
-) -> Iterator[Benchmark]:
-    def benchmark(
-        case: str, shapes: Sequence[Shape], batch: int | None = None, **options: int
-    ) -> Benchmark:
-        levels = [getattr(settings.inputs(batch), operator)(shape, **options) for shape in shapes]
-        functions = {OURS: getattr(unihead_ops, operator), **rivals}
-        if settings.on_gpu:
-            torch.compiler.reset()
-            functions |= {
-                f"compiled {n}": torch.compile(f, dynamic=False) for n, f in rivals.items()
-            }
-        contenders: Builders = {n: partial(_per_level, f, levels) for n, f in functions.items()}
-        return Benchmark(work, case, contenders, is_standard=batch is None)
-
-    yield benchmark("pyramid", pyramid(*settings.image_size))
+def _dense_attentions(settings: Settings, operator: str) -> Iterator[Benchmark]:
+    yield dense_attention(settings, operator, "pyramid", pyramid(*settings.image_size))
     for draw in draws(settings):
         options = {
             "heads": draw.choice([1, 2, 3, 8]),
             "head_size": draw.choice(sizes.HEAD_SIZES),
         }
         batch, shape = draw_map(draw, settings, options["heads"] * options["head_size"])
-        yield benchmark(label(batch, shape, options), [shape], batch, **options)
+        case = label(batch, shape, options)
+        yield dense_attention(settings, operator, case, [shape], batch, **options)
+
+
+def dense_attention(
+    settings: Settings,
+    operator: str,
+    case: str,
+    shapes: Sequence[Shape],
+    batch: int | None = None,
+    **options: int,
+) -> Benchmark:
+    work, rivals = _DENSE_ATTENTIONS[operator]
+    levels = [getattr(settings.inputs(batch), operator)(shape, **options) for shape in shapes]
+    functions = {OURS: getattr(unihead_ops, operator), **rivals}
+    contenders: Builders = {n: partial(_per_level, f, levels) for n, f in functions.items()}
+    if settings.compiled and batch is None:
+        contenders |= {f"compiled {n}": partial(_compiled, f, levels) for n, f in rivals.items()}
+    return Benchmark(work, case, contenders, is_standard=batch is None)
+
+
+def _compiled(function: peers.Operator, levels: Sequence[Arguments]) -> Contender:
+    """One graph holds all the levels, which costs the host less than one for each."""
+    each_level = _per_level(function, levels)
+    return replace(each_level, forward=peers.compiled(each_level.forward))
 
 
 def _per_level(

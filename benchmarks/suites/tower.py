@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
-from benchmarks.harness import OURS, Benchmark, Settings, assemblies, layers
+from benchmarks.harness import OURS, Benchmark, Settings, assemblies, layers, peers
 from benchmarks.harness.sizes import draw_pyramid, draws, label
 from unihead_ops._measure.inputs import Shape, pyramid
 from unihead_ops.nn import UniHead
@@ -15,7 +13,7 @@ from unihead_ops.nn import UniHead
 def tower(settings: Settings) -> Iterator[Benchmark]:
     for channels_last in (False, True):
         case = "pyramid, " + ("channels-last" if channels_last else "NCHW")
-        yield from _tower(
+        yield from on_levels(
             settings, case, pyramid(*settings.image_size), channels_last=channels_last
         )
     for draw in draws(settings):
@@ -25,10 +23,10 @@ def tower(settings: Settings) -> Iterator[Benchmark]:
         }
         batch, shapes = draw_pyramid(draw, settings, options["channels"])
         case = label(batch, shapes[0], {"levels": len(shapes), **options})
-        yield from _tower(settings, case, shapes, batch, **options)
+        yield from on_levels(settings, case, shapes, batch, **options)
 
 
-def _tower(
+def on_levels(
     settings: Settings,
     case: str,
     shapes: Sequence[Shape],
@@ -43,8 +41,8 @@ def _tower(
     contender = partial(layers.contender, settings, [levels])
     builders = {OURS: assemblies.ours, "eager": assemblies.eager, **assemblies.convolution_peers()}
     contenders = {name: partial(contender, model, build) for name, build in builders.items()}
-    if settings.on_gpu and batch is None and channels_last:  # Compiling takes minutes.
-        compiled: Any = torch.compile(model, dynamic=False)
+    if settings.compiled and batch is None and channels_last:
+        compiled: Any = peers.compiled(model)
         contenders["compiled"] = partial(contender, compiled, builders["eager + torchvision"])
     benchmark = Benchmark("UniHead tower", case, contenders, is_standard=batch is None)
     return layers.in_both_modes(settings, model, benchmark)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -29,7 +30,7 @@ _LAUNCHES = re.compile(
 )
 
 
-def why_unbuildable():
+def why_unbuildable() -> str | None:
     if sys.platform != "linux" or not (torch.version.cuda or "").startswith("13."):
         return "the null GPU needs Linux, and a PyTorch for CUDA 13"
     if not _kernel_objects("cuda"):
@@ -37,7 +38,7 @@ def why_unbuildable():
     return None
 
 
-def build():
+def build() -> None:
     """Brings LIBRARY and KERNELS up to date."""
     BUILD.mkdir(parents=True, exist_ok=True)
     with FileLock(BUILD / ".lock"):
@@ -45,7 +46,7 @@ def build():
         _make(KERNELS, _kernel_objects("cuda") + _kernel_objects("bindings"), _link_kernels)
 
 
-def _make(target, sources, recipe):
+def _make(target: Path, sources: list[Path], recipe: Callable[[list[Path]], None]) -> None:
     stamp = target.with_suffix(".sources")
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     if not stamp.exists() or stamp.read_text() != digest:
@@ -54,7 +55,7 @@ def _make(target, sources, recipe):
         stamp.write_text(digest)
 
 
-def _link_library(sources):
+def _link_library(sources: list[Path]) -> None:
     stubs = BUILD / "stubs.cpp"
     stubs.write_text("\n".join(_stubs()))
     code = [stubs, *(source for source in sources if source.suffix == ".cpp")]
@@ -62,12 +63,12 @@ def _link_library(sources):
     shutil.copy(LIBRARY, BUILD / "libcuda.so")  # Triton links its launcher with -lcuda.
 
 
-def _link_kernels(objects):
+def _link_kernels(objects: list[Path]) -> None:
     """The package's own module holds a static runtime, whose calls nothing can intercept."""
     _compile(*objects, LIBRARY, "-o", KERNELS)
 
 
-def _stubs():
+def _stubs() -> Iterator[str]:
     """A function that just succeeds, for each call that the library does not define itself."""
     libraries = [*Path(torch.__file__).parent.glob("lib/*.so"), *_kernel_objects("cuda")]
     libraries += Path(torch.__file__).parents[1].glob("torchvision/_C*.so")
@@ -91,19 +92,19 @@ def _stubs():
     yield "}"
 
 
-def _compile(*arguments):
+def _compile(*arguments: str | Path) -> None:
     compiler = os.environ.get("CXX", "c++")
     subprocess.run([compiler, "-std=c++20", "-fPIC", "-shared", *arguments], check=True)
 
 
-def _kernel_objects(target):
+def _kernel_objects(target: str) -> list[Path]:
     folder = _IN_PLACE / f"{target}.dir"
     # A source that has moved leaves its object behind.
     objects = sorted(folder.rglob("*.o"))
     return [path for path in objects if (ROOT / path.relative_to(folder).with_suffix("")).exists()]
 
 
-def _toolkit():
+def _toolkit() -> Path:
     """The one that compiled the kernels."""
     settings = "".join(path.read_text() for path in _IN_PLACE.glob("*/CMakeCUDACompiler.cmake"))
-    return Path(re.search(r'CUDA_COMPILER_TOOLKIT_ROOT "(.+)"', settings)[1])
+    return Path(re.findall(r'CUDA_COMPILER_TOOLKIT_ROOT "(.+)"', settings)[0])

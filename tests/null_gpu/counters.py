@@ -2,28 +2,34 @@
 
 import ctypes
 import functools
+import os
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 
 @dataclass
 class Counts:
-    launches: Counter = field(default_factory=Counter)  # By kernel. Memsets and copies count.
-    transfers: Counter = field(default_factory=Counter)  # Between the host and the card.
-    waits: Counter = field(default_factory=Counter)
-    uncaptured: Counter = field(default_factory=Counter)  # Launches beside a capture's stream.
+    launches: Counter[str] = field(default_factory=Counter)  # By kernel. Memsets and copies count.
+    transfers: Counter[str] = field(default_factory=Counter)  # Between the host and the card.
+    waits: Counter[str] = field(default_factory=Counter)
+    uncaptured: Counter[str] = field(default_factory=Counter)  # Launches that a capture misses.
+
+
+def is_null_gpu() -> bool:
+    return "NULL_GPU_CAPABILITY" in os.environ
 
 
 @functools.cache
-def library():
+def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL("libcuda.so.1")
     loaded.null_gpu_take_counts.restype = ctypes.c_char_p
     return loaded
 
 
 @contextmanager
-def counting():
+def counting() -> Iterator[Counts]:
     """Yields the Counts of the block, which are filled in as it ends."""
     counts = Counts()
     library().null_gpu_take_counts()
