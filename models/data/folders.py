@@ -27,7 +27,8 @@ def list_files(folder: Path, suffixes: tuple[str, ...], nested: bool = False) ->
 def subfolders(folder: Path, *names: str) -> list[Path]:
     """Return the visible folders in a folder, or only those with one of the lower-case `names`."""
     inside = [Path(e) for e in _entries(folder) if e.is_dir() and not e.name.startswith("__")]
-    return sorted(path for path in inside if not names or path.name.lower() in names)
+    readable = (path for path in inside if os.access(path, os.R_OK | os.X_OK))  # Not lost+found.
+    return sorted(path for path in readable if not names or path.name.lower() in names)
 
 
 class FileFinder:
@@ -93,8 +94,10 @@ class FileFinder:
         if folder not in self._listings:
             listing = self._listings[folder] = defaultdict(list)
             for name in list_files(folder, self._suffixes):
-                for spelling in (name, name.rpartition(".")[0]):
-                    listing[_folded(spelling)].append(name)
+                listing[_folded(name)].append(name)
+                # A mask such as a.jpg.png must not pass for a.jpg.
+                if not (stem := _folded(name.rpartition(".")[0])).endswith(self._suffixes):
+                    listing[stem].append(name)
         return self._listings[folder]
 
 
@@ -102,7 +105,7 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             return [entry for entry in entries if not entry.name.startswith(".")]
-    except OSError:  # It is absent, or unreadable as lost+found is.
+    except OSError:  # It is absent, or no folder.
         return []
 
 

@@ -32,7 +32,7 @@ _LOW_BYTES = {
     f"{bands};16{order}": f"{bands};16{other}"
     for bands in ("RGB", "RGBA", "RGBX")
     for order, other in (("B", "L"), ("L", "B"), ("N", "B" if sys.byteorder == "little" else "L"))
-}
+} | {"LA;16B": "ARGB"}  # which puts the low byte of grey first
 _HASHED_TAIL = 32 << 10
 
 
@@ -142,6 +142,9 @@ def _header(image: ImageFile.ImageFile) -> Header:
     size = image.size
     if isinstance(image, TiffImagePlugin.TiffImageFile):  # Its `size` is the upright one.
         size = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+        planar = image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2
+        if planar and image.mode[:3] == "RGB" and 16 in image.tag_v2[ExifTags.Base.BitsPerSample]:
+            raise ValueError("Pillow misreads 16-bit colour in separate planes. Save it as PNG")
     deep = _is_deep_grey(image) or _raw_mode(image) in _LOW_BYTES
     return Header(size, rotation if rotation in _TO_UPRIGHT else 1, deep)
 
@@ -166,4 +169,5 @@ def _values(image: ImageFile.ImageFile, path: str | Path) -> np.ndarray:
             tile._replace(args=(low, *tile.args[1:]) if isinstance(tile.args, tuple) else low)
             for tile in again.tile
         ]
-        return (values.astype(np.uint16) << 8 | np.asarray(again))[..., :3]
+        whole = values.astype(np.uint16) << 8 | np.asarray(again)
+    return whole[..., 0] if raw_mode == "LA;16B" else whole[..., :3]

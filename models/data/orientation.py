@@ -36,13 +36,12 @@ def infer_orientation(splits: Sequence[Split]) -> tuple[Orientation, str]:
 
 def orient(split: Split, orientation: Orientation, reason: str) -> Split:
     """Return the split as it is read in an orientation, with a note that says so."""
-    images = split.images
-    if stretched := _stretched_polygons(split):
-        images = [_unstretch(image) if image.file in stretched else image for image in images]
-    count = sum(image.header.rotation != 1 for image in images if image.header)
-    how = "upright" if orientation == "upright" else "as stored"
-    note = f"Photos with an EXIF rotation: {count:,}, read {how}, by {reason} (see --orientation)."
     upright = orientation == "upright"
+    stretched = _stretched_polygons(split) if upright else set()
+    images = [_unstretch(image) if image.file in stretched else image for image in split.images]
+    count = sum(image.header.rotation != 1 for image in images if image.header)
+    how = "upright" if upright else "as stored"
+    note = f"Photos with an EXIF rotation: {count:,}, read {how}, by {reason} (see --orientation)."
     return replace(split, images=images, upright=upright, notes=(*split.notes, note))
 
 

@@ -32,6 +32,9 @@ class Places(NamedTuple):
     def finder(self, names: Sequence[str], given: Path | None) -> FileFinder:
         """Return the finder of the one folder that holds any of `names`, or of the likeliest."""
         choices = [self._named([given]) or [given]] if given else self._choices()
+        top, heads = given or self.root, {name.split("/")[0] for name in names if "/" in name}
+        if any(folder.name in heads and split_in(folder.name) for folder in subfolders(top)):
+            choices.insert(0, [top])  # The names themselves say which split's folder.
         for folders in choices:
             finders = [FileFinder(folder, IMAGE_SUFFIXES, bool(given)) for folder in folders]
             firsts = [(next(filter(None, map(f.find, names)), None), f) for f in finders]
@@ -49,7 +52,7 @@ class Places(NamedTuple):
         root, labels, split = self
         usual = subfolders(root, "jpegimages") or subfolders(root, *IMAGE_FOLDERS)
         if own := self._named([root, *usual]):
-            return [[*own, *(f for folder in own for f in subfolders(folder, *IMAGE_FOLDERS))]]
+            return [own]
         others = [folder for folder in subfolders(root) if not _NOT_PHOTOS.search(folder.name)]
         named = [*usual, root, *({labels} & {*others})]
         if any(list_files(folder, IMAGE_SUFFIXES) for folder in usual):
@@ -64,9 +67,10 @@ class Places(NamedTuple):
         folders = [folder for parent in parents if self.split for folder in subfolders(parent)]
         split, ours = self.split.lower(), SPLIT_NAME.search(self.split)
         # COCO's test-dev2017 is a list of some of test2017's images.
-        return [f for f in folders if f.name.lower() in (split, split.replace("-dev", ""))] or [
+        found = [f for f in folders if f.name.lower() in (split, split.replace("-dev", ""))] or [
             folder
             for folder in folders
             if ours and (theirs := SPLIT_NAME.fullmatch(re.sub("[_-]?images$", "", folder.name)))
             if ours[1].lower() == theirs[1].lower() and len({ours[2], theirs[2]} - {""}) < 2
         ]
+        return [*found, *(f for folder in found for f in subfolders(folder, *IMAGE_FOLDERS))]

@@ -98,7 +98,7 @@ class _VocReader:
             "Listed images with no XML file, read as empty": [
                 f for f in owners if not owners[f].xml
             ],
-            "Images with no XML file, left out": sorted(present - owners.keys()),
+            "Images with no XML file in this layout, left out": sorted(present - owners.keys()),
         }
         notes = tuple(
             f"{what}: {len(files):,}, such as {Path(files[0]).name}."
@@ -155,14 +155,16 @@ def _entries(part: VocPart) -> list[_Entry]:
 
     if not part.lists:
         return [of_file(folder / name) for name in _xml_names(folder)]
-    finder, entries = FileFinder(folder, (".xml",)), {}
+    by_name, by_path = (FileFinder(folder, (".xml",), given) for given in (False, True))
+    entries = {}
     for file in part.lists:
         for_a_class = _is_for_a_class(file)
         for number, line in enumerate(_lines(file), start=1):
             name = _PRESENCE.sub("", line) if for_a_class else line
-            # Some tools list the image's file name instead of its stem.
+            # Some tools list the image's path instead of its stem.
             stem = name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
-            if name and (xml := finder.find(f"{name}.xml") or finder.find(f"{stem}.xml")):
+            xml = by_name.find(f"{name}.xml")
+            if xml := xml or (by_path.find(f"{stem}.xml") if stem != name else None):
                 entries[Path(xml)] = of_file(Path(xml))
             elif name and not name.startswith("#"):
                 entries[folder / f"{stem}.xml"] = _Entry(stem, None, f"{file}, line {number}")
@@ -190,4 +192,5 @@ def _pair(
 
 def _with_suffix(name: str, filename: str) -> str:
     stem, _, suffix = filename.replace("\\", "/").rpartition("/")[2].rpartition(".")
-    return f"{name}.{suffix}" if stem == name.rpartition("/")[2] else name
+    agrees = stem == name.rpartition("/")[2] and filename.lower().endswith(IMAGE_SUFFIXES)
+    return f"{name}.{suffix}" if agrees else name

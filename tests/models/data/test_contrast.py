@@ -7,6 +7,7 @@ import pytest
 from tests.models.samples import HEIGHT, WIDTH, write_labels, write_pixels
 from unihead_models.data import load_dataset
 from unihead_models.data.images import read_image, read_values
+from unihead_models.errors import UserError
 
 
 def scene(background, foreground, dtype=np.uint16):
@@ -71,21 +72,22 @@ def test_8_bit_images_are_left_alone(tmp_path):
     assert (dataset.pixel_range, levels(dataset)) == (None, (40, 50))
 
 
-def colour_png(values):
+def colour_png(values, colour_type=2):
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
-    header = struct.pack(">IIBBBBB", WIDTH, HEIGHT, 16, 2, 0, 0, 0)
+    header = struct.pack(">IIBBBBB", WIDTH, HEIGHT, 16, colour_type, 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
     chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"
     return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
 
 
-def colour_tiff(values, compression=1):
+def colour_tiff(values, compression=1, planes=1):
     strip = values.astype("<u2").tobytes()
     strip = strip if compression == 1 else zlib.compress(strip)
-    tags = {256: WIDTH, 257: HEIGHT, 258: 16, 259: compression, 262: 2, 273: 110, 277: 3}
-    entries = [struct.pack("<HHII", t, 4, 1, v) for t, v in (tags | {279: len(strip)}).items()]
+    tags = {256: WIDTH, 257: HEIGHT, 258: 16, 259: compression, 262: 2, 273: 122, 277: 3}
+    tags |= {279: len(strip), 284: planes}
+    entries = [struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items()]
     return b"II*\0" + struct.pack("<IH", 8, len(entries)) + b"".join(entries) + bytes(4) + strip
 
 
@@ -95,3 +97,15 @@ def test_12_bit_colour(tmp_path, encode):
     (tmp_path / "a.png").write_bytes(encode(values))
     np.testing.assert_array_equal(read_values(tmp_path / "a.png"), values)
     assert levels(load_dataset(write_labels(tmp_path / "a.json", ["a.png"]), "all")) == (0, 255)
+
+
+def test_12_bit_grey_with_transparency(tmp_path):
+    values = np.stack([scene(100, 4000), scene(65535, 65535)], axis=2)
+    (tmp_path / "a.png").write_bytes(colour_png(values, colour_type=4))
+    np.testing.assert_array_equal(read_values(tmp_path / "a.png"), values[..., 0])
+
+
+def test_12_bit_colour_in_planes_is_refused(tmp_path):
+    (tmp_path / "a.tif").write_bytes(colour_tiff(np.stack([scene(100, 4000)] * 3), planes=2))
+    with pytest.raises(UserError, match=r"a\.tif: .*separate planes"):
+        read_image(tmp_path / "a.tif")

@@ -308,3 +308,21 @@ def test_label_studio(tmp_path):
     write_xml_files(tmp_path / "voc/Annotations")
     for name in ("coco", "voc"):
         assert folder_of(load_dataset(tmp_path / name, "all"), tmp_path) == f"{name}/images"
+
+
+def test_names_may_point_into_another_splits_folder(tmp_path):
+    for split in ("train", "val"):
+        write_images(tmp_path / split)
+    file = write_labels(
+        tmp_path / "annotations/instances_val.json", ["train/im0.png", "val/im0.png"]
+    )
+    for images in (None, tmp_path):
+        dataset = load_dataset(file, "val", images=images)
+        assert [Path(dataset.files[index]).parent.name for index in (0, 1)] == ["train", "val"]
+
+
+def test_a_mask_named_after_its_missing_image_is_not_the_image(tmp_path):
+    make(tmp_path, "labels.json", ["."])
+    (tmp_path / "im0.png").rename(tmp_path / "im0.png.png")
+    with pytest.raises(UserError, match=r"im0\.png is not in"):
+        load_dataset(tmp_path, "all")

@@ -30,6 +30,7 @@ HARMLESS_EDITS = {
     "zero size": lambda xml: re.sub(r"(width|height)>\d+", r"\1>0", xml),
     "another image's filename": lambda xml: re.sub(r"im\d\.png", "im1.png", xml),
     "spaces": lambda xml: re.sub(r">([^<]+)<", r">\n  \1 <", xml),
+    "its own filename": lambda xml: xml.replace(".png", ".xml"),
     "comments": lambda xml: xml.replace("<xmax>4", "<xmax>4<!-- checked -->"),
     "unknown size": lambda xml: re.sub(r"(width|height)>\d+", r"\1>Unspecified", xml),
     "byte-order mark": lambda xml: f'\ufeff<?xml version="1.0" encoding="utf-8"?>\r\n{xml}',
@@ -161,6 +162,12 @@ def test_a_listed_image_with_no_xml_file_has_no_objects(tmp_path):
     dataset = load_dataset(tmp_path, "train")
     assert contents(dataset) == OBJECTS
     assert "read as empty: 1, such as im2.png" in dataset.problems()[0]
+
+
+def test_lists_of_the_images_paths(tmp_path):
+    (write_voc(tmp_path) / "JPEGImages").rename(tmp_path / "photos")
+    (tmp_path / "ImageSets/Main/val.txt").write_text("photos/im1.png\n")
+    assert contents(load_dataset(tmp_path, "val")) == [OBJECTS[1]]
 
 
 def test_vott_writes_only_lists_for_each_class(tmp_path):
