@@ -55,7 +55,7 @@ class Places(NamedTuple):
             return [own]
         others = [folder for folder in subfolders(root) if not _NOT_PHOTOS.search(folder.name)]
         named = [*usual, root, *({labels} & {*others})]
-        if any(list_files(folder, IMAGE_SUFFIXES) for folder in usual):
+        if any(f.name != "data" or list_files(f, IMAGE_SUFFIXES) for f in usual):
             return [named]
         if split:
             unnamed = [f for f in others if labels == root and not split_in(f.name)]

@@ -326,3 +326,10 @@ def test_a_mask_named_after_its_missing_image_is_not_the_image(tmp_path):
     (tmp_path / "im0.png").rename(tmp_path / "im0.png.png")
     with pytest.raises(UserError, match=r"im0\.png is not in"):
         load_dataset(tmp_path, "all")
+
+
+def test_an_empty_image_folder_is_not_replaced_by_another(tmp_path):
+    make(tmp_path, "labels.json", ["thumbnails"])
+    (tmp_path / "images").mkdir()
+    with pytest.raises(UserError, match=r"im0\.png is not in .*images"):
+        load_dataset(tmp_path, "all")
