@@ -22,6 +22,15 @@ def test_launches_transfers_and_waits_are_counted():
     assert (counts.launches.total(), counts.transfers.total(), counts.waits.total()) == (2, 1, 1)
 
 
+def read_back_a_table_and_a_result():
+    table = torch.tensor([[3, 4], [1, 2]], device="cuda")
+    return table.tolist(), table.repeat(2, 1).tolist()
+
+
+def test_only_an_uploaded_table_has_values():
+    assert call(read_back_a_table_and_a_result) == ([[3, 4], [1, 2]], [[0, 0]] * 4)
+
+
 def launch(grid_y=1, threads=32, shared_bytes=0):
     sizes = (1, grid_y, 1, threads, 1, 1, shared_bytes)
     status = library().cuLaunchKernel(*[None, *map(ctypes.c_uint, sizes), None, None, None])

@@ -6,6 +6,7 @@
 #include <climits>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 namespace null_gpu {
 
@@ -122,6 +123,23 @@ void Card::enqueue(const std::string& name, cudaStream_t stream) {
 cudaError_t Card::wait(const char* name) {
   count("waits", name);
   return is_capturing ? fail(cudaErrorStreamCaptureUnsupported) : cudaSuccess;
+}
+
+void Card::remember_upload(const void* target, const void* source, size_t bytes) {
+  // No scalars: a later result would often take the address and size of one that was freed.
+  if (bytes < 16 || bytes > 1024) return;
+  const std::lock_guard lock(mutex_);
+  uploads_[target].assign(static_cast<const char*>(source), bytes);
+}
+
+void Card::recall_upload(void* target, const void* source, size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  const auto found = uploads_.find(source);
+  if (found != uploads_.end() && found->second.size() == bytes) {
+    memcpy(target, found->second.data(), bytes);
+  } else {
+    memset(target, 0, bytes);
+  }
 }
 
 void Card::count(const char* kind, const std::string& name) {

@@ -52,6 +52,10 @@ class Card {
   // Work that a stream runs, and that a capture on another stream would silently leave out.
   void enqueue(const std::string& name, cudaStream_t stream);
   cudaError_t wait(const char* name);
+  // While no data moves, a small table still reads back as it was uploaded, since code takes sizes
+  // from such tables. All else reads as zeros.
+  void remember_upload(const void* target, const void* source, size_t bytes);
+  void recall_upload(void* target, const void* source, size_t bytes);
 
   void count(const char* kind, const std::string& name);
   // A line of "kind<tab>name<tab>count" for all that was counted since the last call.
@@ -66,6 +70,7 @@ class Card {
   std::mutex mutex_;
   std::unordered_map<const void*, Kernel> kernels_;
   std::unordered_map<std::string, long> counts_;
+  std::unordered_map<const void*, std::string> uploads_;
 };
 
 Card& card();

@@ -201,8 +201,10 @@ EXPORTED cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t by
   }
   if (card().moves_data) {
     memmove(target, source, bytes);
+  } else if (kind == cudaMemcpyHostToDevice) {
+    card().remember_upload(target, source, bytes);
   } else if (kind == cudaMemcpyDeviceToHost) {
-    memset(target, 0, bytes);
+    card().recall_upload(target, source, bytes);
   }
   return cudaSuccess;
 }
