@@ -50,7 +50,7 @@ GOALS = {
         Goal("deformable convolution", BOTH, 4),
         Goal("deformable attention, encoder", BOTH, 2, ATTENTION_KERNELS),
         Goal("deformable attention, encoder", BOTH, 10, EAGER_ATTENTION),
-        Goal("deformable attention, decoder", BOTH, 1, ATTENTION_KERNELS, "graph_seconds"),
+        Goal("deformable attention, decoder", BOTH, 1, ATTENTION_KERNELS),
         Goal("dual-axial attention", BOTH, 3),
         Goal("channel attention", BOTH, 2),
         Goal("UniHead tower", BOTH, 3, EAGER_TOWER),

@@ -7,7 +7,7 @@ from benchmarks.harness import OURS
 from benchmarks.report import tables
 from benchmarks.report.goals import HOST_GOALS, Row
 
-_HEADER = ("workload", "pass", "rival", "launches", "waits", "host µs", "lighter", "goal", "")
+_HEADER = ("workload", "pass", "rival", "launches", "waits", "host µs", "speed-up", "goal", "")
 
 
 def description(run: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from benchmarks.report.goals import GOALS, Row, best_peer
 
 Results = dict[str, Any]
 WORST_CASES = 10
-METRICS = {"seconds": "", "graph_seconds": ", as a graph", "peak_bytes": ", memory"}
+METRICS = {"seconds": "", "peak_bytes": ", memory"}
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -49,12 +49,12 @@ def progress(row: Row) -> str:
     return f"{line}, {found[0]:.2f}× {found[1]}" if (found := best_peer(row)) else line
 
 
-def goal_table(results: Results) -> str:
+def goal_table(device: str, rows: Sequence[Row]) -> str:
     """A goal holds only if it holds in every standard case."""
     lines = []
-    for goal in GOALS[results["machine"]["device"]]:
+    for goal in GOALS[device]:
         for pass_name in goal.passes:
-            found = sorted(replace(goal, passes=(pass_name,)).ratios(results["rows"]))
+            found = sorted(replace(goal, passes=(pass_name,)).ratios(rows))
             outcome = verdict(found[0][0] >= goal.ratio) if found else "unmeasured"
             against = ", ".join(sorted({name for _, name in found}) or goal.against) or "any peer"
             lines.append(
@@ -67,14 +67,12 @@ def goal_table(results: Results) -> str:
                     outcome,
                 ]
             )
-    return table(["work", "pass", "against", "goal", "measured", ""], lines)
+    return table(["workload", "pass", "against", "goal", "measured", ""], lines)
 
 
 def timing_table(rows: Sequence[Row], ceilings: dict[str, float]) -> str:
-    return table(
-        ["work", "case", "pass", "ms", "of ceiling", "speed-up", "MB, ours / peer's", "others, ms"],
-        (_timing_line(row, ceilings) for row in rows),
-    )
+    figures = "ms", "of ceiling", "speed-up", "MB, ours / peer's", "others, ms"
+    return table(["workload", "case", "pass", *figures], (_timing_line(r, ceilings) for r in rows))
 
 
 def _time(result: dict[str, Any]) -> str:
@@ -106,7 +104,7 @@ def _timing_line(row: Row, ceilings: dict[str, float]) -> list[str]:
 
 
 def _random_sizes(rows: Sequence[Row], ceilings: dict[str, float]) -> list[str]:
-    """The worst of the rows that have a peer, and then the range of each work."""
+    """The worst of the rows that have a peer, and then the range of each workload."""
     slow = [row for row in rows if row["contenders"][OURS]["seconds"] > 1e-3]
     if not slow:
         return []
@@ -120,14 +118,14 @@ def _random_sizes(rows: Sequence[Row], ceilings: dict[str, float]) -> list[str]:
         "### Random sizes",
         f"The worst {len(worst)} of {len(rows)} measurements, among those over a millisecond.",
         timing_table(worst, ceilings),
-        "Each work's range, over a millisecond:",
-        table(["work", "measurements", "speed-up", "fastest peers"], lines),
+        "Each workload's range, over a millisecond:",
+        table(["workload", "measurements", "speed-up", "fastest peers"], lines),
     ]
 
 
 def _peerless_table(rows: Sequence[Row]) -> str:
     lines = ([r["work"], r["case"], _time(r["contenders"][OURS]), _others(r)] for r in rows)
-    return table(["work", "case", "ms", "yardsticks, ms"], lines)
+    return table(["workload", "case", "ms", "yardsticks, ms"], lines)
 
 
 def title(results: Results) -> str:
@@ -140,7 +138,7 @@ def title(results: Results) -> str:
 
 
 def section(results: Results) -> str:
-    """Everything about one run."""
+    """One run's measurements."""
     rows, ceilings = results["rows"], results["ceilings"]
     absent = sorted(
         {f"{n} ({why})" for row in rows for n, why in row["absent"].items() if "+" not in n}
@@ -153,8 +151,6 @@ def section(results: Results) -> str:
         + (f" Peers left out: {', '.join(absent)}." if absent else ""),
     ]
     if standard := [row for row in rows if row["standard"]]:
-        if results["judged"]:
-            parts += ["### Goals", goal_table(results)]
         parts += ["### Standard workloads", timing_table(standard, ceilings)]
     drawn = [row for row in rows if not row["standard"]]
     parts += _random_sizes([row for row in drawn if best_peer(row)], ceilings)

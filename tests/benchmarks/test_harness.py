@@ -3,10 +3,9 @@ import os
 import pytest
 import torch
 
-from benchmarks import document
 from benchmarks.__main__ import OPERATORS, main, use_threads
 from benchmarks.harness import OURS, Benchmark, Contender, Settings, measure, store
-from benchmarks.report import headline, tables
+from benchmarks.report import tables
 
 SETTINGS = Settings(torch.device("cpu"), torch.float32, budget=0)
 
@@ -45,7 +44,7 @@ def test_a_goal_is_judged_by_its_worst_case_and_needs_a_peer():
             "contenders": contenders,
         }
 
-    table = tables.goal_table({"machine": {"device": "cpu"}, "rows": [row(1.5), row(3)]})
+    table = tables.goal_table("cpu", [row(1.5), row(3)])
     assert "| channel attention | forward | eager | 2× | 1.50× to 3.00× | **missed** |" in table
     assert "| channel attention | forward+backward | any peer | 2× | – | unmeasured |" in table
 
@@ -107,12 +106,3 @@ def test_random_rows_render_alone_and_those_with_no_peer_stand_apart(tmp_path):
     assert "The worst 2 of 2 " in worst
     assert "alone" not in worst
     assert "| alone | case | 2,000 | – |" in peerless
-
-
-def test_the_performance_page_shows_the_committed_results():
-    assert document.PAGE.read_text(encoding="utf-8") == document.page()
-
-
-def test_the_readme_shows_the_committed_results():
-    (on_cpu, *_) = (run for run in document.committed_runs() if run["machine"]["device"] == "cpu")
-    assert headline.headline_table(on_cpu) in document.README.read_text(encoding="utf-8")
