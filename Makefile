@@ -6,7 +6,7 @@ NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
 MEASURE := $(IN_VENV) python -m benchmarks --device cpu --out benchmarks/results/cpu.json
 OPERATORS := deform_conv2d ms_deform_attn dual_axial_attention channel_attention
 
-.PHONY: run test lint typecheck format build benchmark host-cost gpu-check
+.PHONY: run test lint typecheck format build benchmark host-cost gpu-check gpu-rehearsal
 
 run: build
 	$(IN_VENV) python -m unihead_ops
@@ -43,10 +43,14 @@ benchmark: build
 host-cost: build
 	$(IN_VENV) python -m tests.null_gpu -m benchmarks.host_cost $(ARGS)
 
-# Offline, with the machine's own Python and torch. ARGS can name stages, --out and --seconds.
+# Offline, with the machine's own Python and torch. ARGS can name runs or stages, and --out.
 gpu-check: build/packages/unihead_models
 	PYTHONPATH="$(CURDIR)/build/packages:$$PYTHONPATH" \
 	  $(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# The same stages on the null GPU. It has longer, since it may have few cores to compile on.
+gpu-rehearsal: build
+	$(IN_VENV) python -m tests.null_gpu -m benchmarks.gpu_check --seconds 7200 $(ARGS)
 
 # Without build isolation, `make build` goes on from this build and does not repeat it.
 .venv/installed: pyproject.toml

@@ -1,25 +1,21 @@
 """`python -m benchmarks`: runs suites, prints a table, and writes JSON and a chart."""
 
 import argparse
-import gc
-import importlib
 import os
-import re
+import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from benchmarks.harness import Settings, measure, peers, store
 from benchmarks.harness.ceilings import measure_ceilings
+from benchmarks.harness.measurement import MismatchError
+from benchmarks.harness.precompile import our_passes, precompile
 from benchmarks.report import chart, tables
+from benchmarks.suites import SUITES, Selection
 from unihead_ops._measure import machine
 from unihead_ops._runtime.backend import INSTRUCTION_SETS
-
-OPERATORS = ("deform_conv2d", "ms_deform_attn", "dual_axial_attention", "channel_attention")
-# A suite is a function of the same name, in this module, that yields benchmarks.
-SUITES = dict.fromkeys(OPERATORS, "operators") | {
-    name: name for name in ("tower", "modules", "detectors", "drop_in", "parts", "pipeline")
-}
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -28,14 +24,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default all")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default float16 on a GPU")
-    add("--random", type=int, default=4, metavar="N", help="seeded random sizes for each work")
+    add("--random", type=int, default=4, metavar="N", help="seeded random sizes for each workload")
     add("--only-random", action="store_true", help="leave out the standard workloads")
     add("--compiled", action="store_true", help="also race torch.compile of the eager peers")
+    add("--precompile", type=int, default=0, metavar="N", help="processes for Triton's compiler")
     add("--threads", type=int, metavar="N", help="on the CPU; default all")
     add("--seed", type=int, default=0)
     add("--image-size", type=int, nargs=2, default=Settings.image_size, metavar=("H", "W"))
     add("--budget", type=float, default=Settings.budget, help="seconds for each contender")
-    add("--match", default="", metavar="REGEX", help='run only where "work: case" matches')
+    add("--match", default="", metavar="REGEX", help='run only where "workload: case" matches')
     add("--out", type=Path, default=Path("build/benchmarks.json"), help="its other rows are kept")
     options = parser.parse_args(argv)
     if unknown := set(options.suites) - set(SUITES):
@@ -54,7 +51,7 @@ def use_threads(count: int | None) -> bool:
     return torch.get_num_threads() >= available
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> int:
     options = parse(argv)
     on_all_threads = use_threads(options.threads)
     device = torch.device(options.device)
@@ -72,8 +69,9 @@ def main(argv: list[str] | None = None) -> None:
     info = machine.describe(device)
     info["versions"] |= machine.versions(*peers.DISTRIBUTIONS)
     run = {"machine": info, "dtype": dtype, "image_size": list(settings.image_size)}
-    results = store.read(options.out)["runs"].get(tables.title(run), {"rows": []})
-    results |= run | {
+    selection = Selection(options.suites or [*SUITES], settings, options.only_random, options.match)
+    precompile(partial(our_passes, selection), options.precompile)
+    run |= {
         "ceilings": measure_ceilings(settings),
         "judged": dtype == usual_type
         and settings.image_size == Settings.image_size
@@ -81,29 +79,35 @@ def main(argv: list[str] | None = None) -> None:
             settings.on_gpu or (on_all_threads and info["instruction_set"] == INSTRUCTION_SETS[0])
         ),
     }
-    rows = {(row["work"], row["case"], row["pass"]): row for row in results["rows"]}
+    title, failures = tables.title(run), []
+    store.update(options.out, "runs", title, run | {"rows": []})
+    for benchmark in selection:
+        try:
+            rows = measure(benchmark, settings)
+        except MismatchError as error:
+            print(error, flush=True)
+            failures.append(str(error))
+            name = f"{title}: {benchmark.name}"
+            store.update(options.out, "mismatches", name, {"message": str(error)})
+            continue
+        # After each benchmark, so that a run that is cut short keeps what it has.
+        store.update(options.out, "runs", title, run | {"rows": rows})
+        for row in rows:
+            print(tables.progress(row), flush=True)
+            # Any other peer may be absent, but these were asked for.
+            absent = (item for item in row["absent"].items() if item[0].startswith("compiled"))
+            failures += [f"{benchmark.name}: {peer} {reason}" for peer, reason in absent]
 
-    for suite in options.suites or SUITES:
-        torch.manual_seed(settings.seed)
-        module = importlib.import_module(f"benchmarks.suites.{SUITES[suite]}")
-        gc.collect()
-        gc.freeze()  # Each measurement collects, and would walk every library's objects.
-        for benchmark in getattr(module, suite)(settings):
-            if options.only_random and benchmark.is_standard:
-                continue
-            if not re.search(options.match, f"{benchmark.work}: {benchmark.case}"):
-                continue
-            for row in measure(benchmark, settings):
-                rows[row["work"], row["case"], row["pass"]] = row
-                print(tables.progress(row), flush=True)
-            # After each benchmark, so that a run that is cut short keeps what it has.
-            results["rows"] = list(rows.values())
-            store.update(options.out, "runs", tables.title(run), results)
-
+    results = store.read(options.out)["runs"][title]
     print("\n" + tables.section(results))
-    if any(row["standard"] for row in rows.values()):
+    if any(row["standard"] for row in results["rows"]):
+        if results["judged"]:
+            print("### Goals", tables.goal_table(device.type, results["rows"]), sep="\n\n")
         chart.draw(results, options.out.with_suffix(".png"))
+    for failure in failures:
+        print(failure, file=sys.stderr)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,11 +1,14 @@
 """Times each variant of the GPU kernels on the standard workloads, to choose the defaults by."""
 
 import argparse
-import importlib
+import gc
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,8 +16,9 @@ import torch
 from torch import Tensor
 
 import unihead_ops
-from benchmarks.harness import OURS, Benchmark, Contender, Pass, Settings, measure
-from unihead_ops._measure import clocks
+from benchmarks.harness import OURS, Benchmark, Contender, Pass, Settings, measure, store
+from benchmarks.harness.precompile import precompile
+from unihead_ops._measure import clocks, machine
 from unihead_ops._measure.inputs import Arguments, Offsets, leaves, pyramid
 from unihead_ops.ops._levels import level_sizes, to_tokens
 from unihead_ops.ops.deform_attn.cuda import BLOCKS
@@ -22,6 +26,7 @@ from unihead_ops.ops.deform_conv.cuda import TILES
 from unihead_ops.ops.deform_conv.op import deform_conv_levels
 
 OFFSETS: tuple[Offsets, ...] = ("local", "scattered")
+Outcome = dict[str, Any]  # It has one of "seconds", "mismatch" and "failure".
 
 
 class Knob(NamedTuple):
@@ -31,6 +36,9 @@ class Knob(NamedTuple):
     name: str
     values: Sequence[Any]
     timed: Pass = "forward+backward"
+
+    def set_to(self, value: Any) -> AbstractContextManager[Any]:
+        return mock.patch(f"unihead_ops.ops.{self.module}.{self.name}", value)
 
 
 class Workload(NamedTuple):
@@ -116,18 +124,42 @@ SWEEPS: Mapping[str, tuple[Callable[[Settings], Iterator[Workload]], Sequence[Kn
 }
 
 
-def sweep(workload: Workload, knob: Knob, settings: Settings) -> dict[str, float]:
-    """The seconds of the default and of each value, whose results must match the default's."""
-    module = importlib.import_module(f"unihead_ops.ops.{knob.module}")
-    expected = _results(workload)
-    seconds = {"default": _seconds(workload, knob.timed, settings)}
+def sweep(workload: Workload, knob: Knob, settings: Settings) -> Iterator[tuple[str, Outcome]]:
+    """Times the default and then each value, unless its results differ from the default's."""
+
+    def outcome(variant: AbstractContextManager[Any]) -> Outcome:
+        try:
+            expected = _results(workload)
+            with variant:
+                error = clocks.relative_error(_results(workload), expected)
+                if not error <= clocks.tolerance(settings.dtype):
+                    return {"mismatch": f"off by {error:.2g}"}
+                return {"seconds": _seconds(workload, knob.timed, settings)}
+        except Exception as failure:  # Such as a tile that needs more shared memory than there is.
+            return {"failure": f"{type(failure).__name__}: {failure}"[:300]}
+
+    yield "default", outcome(nullcontext())
     for value in knob.values:
-        with mock.patch.object(module, knob.name, value):
-            error = clocks.relative_error(_results(workload), expected)
-            if not error <= clocks.tolerance(settings.dtype):
-                raise AssertionError(f"{workload.name}: {knob.name}={value} is off by {error:.2g}")
-            seconds[str(value)] = _seconds(workload, knob.timed, settings)
-    return seconds
+        yield str(value), outcome(knob.set_to(value))
+
+
+def _cases(operators: Sequence[str], settings: Settings) -> Iterator[tuple[str, Workload, Knob]]:
+    for operator in operators:
+        workloads, knobs = SWEEPS[operator]
+        for workload in workloads(settings):
+            for knob in knobs:
+                yield f"{operator}, {workload.name}: {knob.name}, {knob.timed}", workload, knob
+
+
+def _variants(operators: Sequence[str], settings: Settings) -> Iterator[clocks.Step]:
+    """The steps that launch every kernel that the sweep needs."""
+
+    def run(workload: Workload, knob: Knob, value: Any) -> None:
+        with knob.set_to(value):
+            _results(workload)
+
+    for _, workload, knob in _cases(operators, settings):
+        yield from (partial(run, workload, knob, value) for value in knob.values)
 
 
 def _results(workload: Workload) -> list[Tensor]:
@@ -144,10 +176,28 @@ def _seconds(workload: Workload, timed: Pass, settings: Settings) -> float:
     return float(times["graph_seconds"] or times["seconds"])
 
 
-def main() -> None:
+def run_sweeps(operators: Sequence[str], settings: Settings, out: Path) -> bool:
+    """Saves each outcome as it comes, and says whether every variant gave the default's values."""
+    hardware, all_agree = machine.describe(settings.device)["hardware"], True
+    for name, workload, knob in _cases(operators, settings):
+        print(name, flush=True)
+        outcomes = {}
+        for value, outcome in sweep(workload, knob, settings):
+            outcomes[value] = outcome
+            store.update(out, "tiles", f"{hardware}, {settings.dtype}: {name}", outcomes)
+            all_agree &= "seconds" in outcome
+            time = f"{1e6 * outcome['seconds']:9.1f} µs" if "seconds" in outcome else outcome
+            print(f"  {time}  {value}", flush=True)
+    return all_agree
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tiles", description=__doc__)
-    parser.add_argument("operators", nargs="*", help=f"of {', '.join(SWEEPS)}; default all")
-    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    add = parser.add_argument
+    add("operators", nargs="*", help=f"of {', '.join(SWEEPS)}; default all")
+    add("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    add("--precompile", type=int, default=0, metavar="N", help="processes for Triton's compiler")
+    add("--out", type=Path, default=Path("build/tiles.json"), help="its other results are kept")
     options = parser.parse_args()
     if unknown := set(options.operators) - set(SWEEPS):
         parser.error(f"no operator is named {', '.join(unknown)}")
@@ -155,14 +205,11 @@ def main() -> None:
         parser.error("this PyTorch sees no GPU")
 
     settings = Settings(torch.device("cuda"), getattr(torch, options.dtype), budget=0.02)
-    for operator in options.operators or SWEEPS:
-        workloads, knobs = SWEEPS[operator]
-        for workload, knob in product(workloads(settings), knobs):
-            print(f"{operator}, {workload.name}: {knob.name}, {knob.timed}", flush=True)
-            seconds = sweep(workload, knob, settings)
-            for value in sorted(seconds, key=seconds.__getitem__):
-                print(f"  {1e6 * seconds[value]:9.1f} µs  {value}")
+    operators = options.operators or [*SWEEPS]
+    precompile(partial(_variants, operators, settings), options.precompile)
+    gc.freeze()  # Each measurement collects, and would walk every library's objects.
+    return 0 if run_sweeps(operators, settings, options.out) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

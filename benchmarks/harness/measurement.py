@@ -70,6 +70,14 @@ class Benchmark:
     can_capture: bool = True  # Whether to time it as a CUDA graph too.
     is_process: bool = False  # It runs once, and its memory and FLOPs are out of sight.
 
+    @property
+    def name(self) -> str:
+        return f"{self.work}: {self.case}"
+
+
+class MismatchError(AssertionError):
+    """Our values differ from the oracle's, so there is nothing worth timing."""
+
 
 def measure(benchmark: Benchmark, settings: Settings) -> list[dict[str, Any]]:
     """One row of results for each pass."""
@@ -126,7 +134,7 @@ def _measure_pass(
         if contenders[name].is_peer
     }
     if not errors[OURS] <= (benchmark.tolerance or 2 * clocks.tolerance(settings.dtype)):
-        raise AssertionError(f"{benchmark.work}, {benchmark.case}: our error is {errors[OURS]:.2g}")
+        raise MismatchError(f"{benchmark.name}: our error is {errors[OURS]:.2g}")
     moved = sum(tensor.nbytes for tensor in (*contenders[OURS].leaves, *outputs[OURS]))
     del outputs
 

@@ -17,12 +17,16 @@ from unihead_ops._measure.inputs import Arguments, Shape, leaves, pyramid
 
 Builders = dict[str, Callable[[], Contender]]
 
-_DENSE_ATTENTIONS: dict[str, tuple[str, dict[str, peers.Operator]]] = {
-    "dual_axial_attention": (
-        "dual-axial attention",
-        {"eager": reference.dual_axial_attention, "SDPA": peers.sdpa_dual_axial},
-    ),
-    "channel_attention": ("channel attention", {"eager": reference.channel_attention}),
+_DENSE_WORKLOADS = {
+    "dual_axial_attention": "dual-axial attention",
+    "channel_attention": "channel attention",
+}
+_DENSE_RIVALS: dict[str, dict[str, peers.Operator]] = {
+    "dual_axial_attention": {
+        "eager": reference.dual_axial_attention,
+        "SDPA": peers.sdpa_dual_axial,
+    },
+    "channel_attention": {"eager": reference.channel_attention},
 }
 
 
@@ -153,11 +157,12 @@ def dense_attention(
     batch: int | None = None,
     **options: int,
 ) -> Benchmark:
-    work, rivals = _DENSE_ATTENTIONS[operator]
+    work, rivals = _DENSE_WORKLOADS[operator], _DENSE_RIVALS[operator]
     levels = [getattr(settings.inputs(batch), operator)(shape, **options) for shape in shapes]
     functions = {OURS: getattr(unihead_ops, operator), **rivals}
     contenders: Builders = {n: partial(_per_level, f, levels) for n, f in functions.items()}
     if settings.compiled and batch is None:
+        torch.compiler.reset()  # Every graph counts towards one function's recompile limit.
         contenders |= {f"compiled {n}": partial(_compiled, f, levels) for n, f in rivals.items()}
     return Benchmark(work, case, contenders, is_standard=batch is None)
 

@@ -3,9 +3,10 @@ import os
 import pytest
 import torch
 
-from benchmarks.__main__ import OPERATORS, main, use_threads
+from benchmarks.__main__ import main, use_threads
 from benchmarks.harness import OURS, Benchmark, Contender, Settings, measure, store
 from benchmarks.report import tables
+from benchmarks.suites import OPERATORS, Selection
 
 SETTINGS = Settings(torch.device("cpu"), torch.float32, budget=0)
 
@@ -22,6 +23,47 @@ def missing():
 def test_wrong_values_are_not_timed():
     with pytest.raises(AssertionError, match=r"our error is 0\.01"):
         measure(Benchmark("work", "case", {OURS: scaling(1.01), "eager": scaling(1)}), SETTINGS)
+
+
+def run_instead_of_the_suites(monkeypatch, out, *benchmarks):
+    monkeypatch.setattr(Selection, "__iter__", lambda _: iter(benchmarks))
+    ceilings = {"flops_per_second": 1.0, "bytes_per_second": 1.0}
+    monkeypatch.setattr("benchmarks.__main__.measure_ceilings", lambda _: ceilings)
+    return main(["--device=cpu", "--budget=0", f"--out={out}"])
+
+
+def doubling(case, ours=2, **more):
+    contenders = {OURS: scaling(ours), "eager": scaling(2), **more}
+    return Benchmark("doubling", case, contenders, passes=("forward",), is_standard=False)
+
+
+def saved_cases(out):
+    (run,) = store.read(out)["runs"].values()
+    return [row["case"] for row in run["rows"]]
+
+
+def test_a_mismatch_is_saved_and_the_run_goes_on(monkeypatch, tmp_path):
+    out = tmp_path / "results.json"
+    assert run_instead_of_the_suites(monkeypatch, out, doubling("wrong", 3), doubling("right")) == 1
+    (mismatch,) = store.read(out)["mismatches"].values()
+    assert mismatch == {"message": "doubling: wrong: our error is 0.5"}
+    assert saved_cases(out) == ["right"]
+
+
+def test_a_run_that_is_cut_short_keeps_its_rows(monkeypatch, tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    out = tmp_path / "results.json"
+    with pytest.raises(KeyboardInterrupt):
+        run_instead_of_the_suites(monkeypatch, out, doubling("first"), doubling("", peer=interrupt))
+    assert saved_cases(out) == ["first"]
+
+
+def test_a_compiled_rival_that_cannot_run_fails_the_run(monkeypatch, tmp_path):
+    out = tmp_path / "results.json"
+    assert run_instead_of_the_suites(monkeypatch, out, doubling("case", peer=missing)) == 0
+    assert run_instead_of_the_suites(monkeypatch, out, doubling("case", compiled=missing)) == 1
 
 
 def test_a_peer_that_does_not_install_is_listed():

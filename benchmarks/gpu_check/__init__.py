@@ -1,0 +1,1 @@
+"""Everything that needs a card, in stages that fit a short loan of one."""
