@@ -5,6 +5,7 @@ import io
 import logging
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from random import Random
@@ -15,13 +16,13 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import pil_to_tensor
 
+from unihead_models.card import card_of
 from unihead_models.data.shapes import draw_shapes
 from unihead_models.data.transforms import resize_image
 from unihead_models.errors import UserError
 from unihead_models.factory import parse_name
-from unihead_models.files import write_bytes
+from unihead_models.files import check_writable, write_bytes
 from unihead_models.terminal import say
-from unihead_models.weights import card_of
 
 Outputs = Sequence[np.ndarray]  # boxes, scores and labels
 
@@ -54,11 +55,12 @@ def export_onnx(model: nn.Module, path: Path, sample: Image.Image | None = None)
         raise UserError(f"The file's name must end in .onnx, and {path} does not.")
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise UserError(f"Exporting needs more packages. Run: pip install {' '.join(missing)}")
+    check_writable(path)
 
     say(f"Exporting {card.name}. Tracing it for images of any size can take a few minutes.")
     detect = _Detect(model).eval()
     try:
-        contents = _trace(detect, card.header())
+        contents = _trace(detect, replace(card, seen=None).header())
     except torch.onnx.OnnxExporterError as error:  # Some of timm's backbones fix the image's size.
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"PyTorch cannot export {card.name} to ONNX: {reason}") from error

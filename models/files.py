@@ -35,17 +35,29 @@ def read_json(path: Path) -> Any:
 
 def write_bytes(path: Path, contents: bytes | memoryview) -> None:
     """Replace a file in one step, so that a kill or a full disk leaves the old one whole."""
-    if path.exists() and not path.is_file():
-        raise UserError(f"Cannot write {path}: it exists, and is not a regular file.")
-    partial = path.with_name(f".{path.name[:40]}.{os.getpid()}{PARTIAL_SUFFIX}")
+    with _partial_file(path) as partial:
+        with partial.open("wb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+def check_writable(path: Path) -> None:
+    """Raise now, before the work is done, if `write_bytes` could not write to `path`."""
+    with _partial_file(path) as partial:
+        partial.write_bytes(b"?")
+
+
+@contextmanager
+def _partial_file(path: Path) -> Iterator[Path]:
+    partial = path.parent / f".{path.name[:40]}.{os.getpid()}{PARTIAL_SUFFIX}"
     try:
+        if path.exists() and not path.is_file():
+            raise UserError(f"Cannot write {path}: it exists, and is not a regular file.")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as file:
-                file.write(contents)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+            yield partial
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

@@ -1,8 +1,6 @@
 """Opens the checkpoints that the papers' authors released."""
 
-import argparse
 import os
-import pickle
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +12,7 @@ from unihead_models.detectors.base import Detector
 from unihead_models.detectors.tsst import TSST
 from unihead_models.errors import UserError
 from unihead_models.factory import FAMILIES, ModelName, create_model, parse_name
+from unihead_models.pickles import read_checkpoint
 from unihead_models.released_keys import OPTIONAL, RULES, released_keys
 
 Checkpoint = str | os.PathLike[str] | Mapping[str, Any]
@@ -49,29 +48,13 @@ def load_released(name: str, checkpoint: Checkpoint, **options: Any) -> Detector
 
 
 def _read_state(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    content = checkpoint if isinstance(checkpoint, Mapping) else _read_file(checkpoint)
+    content = checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)
     if isinstance(content, Mapping):
         content = content.get("state_dict", content.get("model", content))
     if not isinstance(content, Mapping) or not all(isinstance(x, Tensor) for x in content.values()):
         came = list(content)[:_KEYS_SHOWN] if isinstance(content, Mapping) else type(content)
         raise UserError(f"expected a state dict, bare or under 'state_dict' or 'model'; got {came}")
     return {key.removeprefix("module."): tensor for key, tensor in content.items()}
-
-
-def _read_file(path: str | os.PathLike[str]) -> Any:
-    try:
-        with torch.serialization.safe_globals([argparse.Namespace]):  # TSST's `args`
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, IsADirectoryError, PermissionError):
-        raise
-    except Exception as error:  # A damaged file fails in many ways, from EOFError to KeyError.
-        refused = isinstance(error, pickle.UnpicklingError) and re.search(
-            r"GLOBAL (\S+)", str(error)
-        )
-        cause = (
-            f"opening it would run {refused[1]}" if refused else "it is damaged, or another kind"
-        )
-        raise UserError(f"{path} is not a checkpoint of plain tensors: {cause}") from error
 
 
 def _count_classes(name: ModelName, released: Mapping[str, Tensor]) -> int:

@@ -1,72 +1,35 @@
 """Stored weights: a safetensors file whose header says how to rebuild the model."""
 
+import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
+from unihead_models.card import PAPER_IMAGE_SIZE, ModelCard, card_of
 from unihead_models.errors import UserError
-from unihead_models.factory import create_model
 from unihead_models.files import write_bytes
 from unihead_models.released import load_released
 
-FORMAT_VERSION = 1
 BEST_WEIGHTS = "best.safetensors"
 LAST_WEIGHTS = "last.safetensors"
-PAPER_IMAGE_SIZE = (800, 1333)
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    """What it takes, besides its tensors, to rebuild and use a trained detector."""
-
-    name: str
-    classes: list[str]
-    image_size: tuple[int, int]  # the short side, and the limit on the long side
-    options: dict[str, Any] = field(default_factory=dict)
-
-    def build(self, pretrained_backbone: bool = False) -> nn.Module:
-        """Create the detector, untrained, with this card as its `card` and its `classes`."""
-        try:
-            model = create_model(self.name, len(self.classes), pretrained_backbone, **self.options)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"Cannot create {self.name}: {error}") from error
-        return self.attach(model)
-
-    def attach(self, model: nn.Module) -> nn.Module:
-        """Give `model` the attributes `card` and `classes`, and return it."""
-        vars(model).update(card=self, classes=self.classes)
-        return model
-
-    def header(self) -> dict[str, str]:
-        """Return the card as a table of strings, which both safetensors and ONNX can hold."""
-        return {
-            "format_version": str(FORMAT_VERSION),
-            "model": self.name,
-            "options": json.dumps(self.options),
-            "classes": json.dumps(self.classes),
-            "image_size": json.dumps(self.image_size),
-        }
-
-
-def card_of(model: nn.Module) -> ModelCard:
-    """Return the card of a model that `load` or `ModelCard.build` made."""
-    card = getattr(model, "card", None)
-    if not isinstance(card, ModelCard):
-        raise UserError("This model has no class names or image size. Open it with `load`.")
-    return card
+_CHECKSUM = "sha256"
+_IMPLAUSIBLE = 1e20  # One in four random float32 values is larger.
 
 
 def save(model: nn.Module, path: Path) -> None:
     """Write a model's weights and card, in one step."""
     tensors = {key: value.cpu().contiguous().clone() for key, value in model.state_dict().items()}
-    write_bytes(path, safetensors.torch.save(tensors, card_of(model).header()))
+    header = card_of(model).header()
+    header[_CHECKSUM] = _checksum(tensors, header)
+    write_bytes(path, safetensors.torch.save(tensors, header))
 
 
 def load(run_or_weights: str | PathLike[str]) -> nn.Module:
@@ -75,18 +38,25 @@ def load(run_or_weights: str | PathLike[str]) -> nn.Module:
     The detector's `classes` are its class names, and its `card` is a `ModelCard`.
     """
     path = weights_file(Path(run_or_weights))
-    try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            card = _read_card(file.metadata() or {}, path)
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, OSError) as error:
-        raise UserError(
-            f"{path} is not a whole safetensors file ({error}). The papers' released "
-            "checkpoints are opened by naming their model, with --model or load_released."
-        ) from error
+    with _opened(path) as file:
+        header = file.metadata() or {}
+        card = ModelCard.from_header(header, path)
+        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    has_checksum = card.read_from_version > 1 or _CHECKSUM in header
+    if has_checksum and header.get(_CHECKSUM) != _checksum(tensors, header):
+        raise _damaged(path, "its contents do not match its checksum")
     model = card.build()
+    if not has_checksum:
+        _check_plausible(tensors, model, path)
     copy_weights(tensors, model, path)
     return model.eval()
+
+
+def read_card(run_or_weights: Path) -> ModelCard:
+    """Return the card of stored weights, without reading their tensors."""
+    path = weights_file(run_or_weights)
+    with _opened(path) as file:
+        return ModelCard.from_header(file.metadata() or {}, path)
 
 
 def weights_file(path: Path) -> Path:
@@ -102,7 +72,10 @@ def weights_file(path: Path) -> Path:
 
 def is_ours(path: Path) -> bool:
     """Tell a run or our weights file from a checkpoint of the authors'."""
-    return path.is_dir() or path.suffix == ".safetensors"
+    if not path.is_file() or path.suffix == ".safetensors":
+        return True
+    with path.open("rb") as file:  # A copy may have any name. Its header is JSON, after a length.
+        return file.read(10)[8:] == b'{"'
 
 
 def load_checkpoint(
@@ -112,7 +85,7 @@ def load_checkpoint(
 
     The authors' files hold no class names. They get COCO's, or else `own_classes` if as many.
     """
-    if is_ours(path) or not path.exists():
+    if is_ours(path):
         ours = load(path)
         if card_of(ours).name != name:
             raise UserError(f"{path} holds a {card_of(ours).name}, not a {name}.")
@@ -141,20 +114,39 @@ def copy_weights(tensors: Mapping[str, Tensor], model: nn.Module, source: Path) 
     model.load_state_dict(tensors)
 
 
-def _read_card(header: dict[str, str], path: Path) -> ModelCard:
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        version = int(header["format_version"])
-        if version <= FORMAT_VERSION:
-            short, long = map(int, json.loads(header["image_size"]))
-            classes = list(map(str, json.loads(header["classes"])))
-            options = dict(json.loads(header["options"]))
-            return ModelCard(header["model"], classes, (short, long), options)
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} lacks the header that `unihead train` writes.") from error
-    raise UserError(
-        f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-        "Upgrade unihead-ops."
-    )
+        with safetensors.safe_open(path, framework="pt") as file:
+            yield file
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(
+            f"{path} is not a whole safetensors file ({error}). The papers' released "
+            "checkpoints are opened by naming their model, with --model or load_released."
+        ) from error
+
+
+def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, str]) -> str:
+    fields = sorted(item for item in header.items() if item[0] != _CHECKSUM)
+    digest = hashlib.sha256(json.dumps(fields).encode())
+    for key, tensor in sorted(tensors.items()):
+        digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _check_plausible(tensors: Mapping[str, Tensor], untrained: nn.Module, path: Path) -> None:
+    """Without a checksum, look for what a failed copy leaves and training never does."""
+    for key, initial in untrained.state_dict().items():
+        tensor = tensors.get(key, initial)
+        if not (tensor.float().abs() < _IMPLAUSIBLE).all():
+            raise _damaged(path, f"{key} holds NaN or huge values")
+        if initial.ndim > 1 and initial.any() and not tensor.any():
+            raise _damaged(path, f"{key} holds only zeros")
+
+
+def _damaged(path: Path, sign: str) -> UserError:
+    return UserError(f"{path} is damaged: {sign}. Copy or download it again.")
 
 
 def _released_classes(count: int, own_classes: Sequence[str]) -> list[str]:

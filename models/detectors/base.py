@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -63,9 +62,11 @@ class Detector(nn.Module):
         self, max_detections: int | None = None, min_score: float | None = None
     ) -> "Detector":
         """The same layers, as a detector that reports more or less. This one is left as it is."""
-        given = {"max_detections": max_detections, "min_score": min_score}
         limited = sharing_layers(self)
-        limited.limits = replace(self.limits, **{k: v for k, v in given.items() if v is not None})
+        limited.limits = Limits(
+            self.limits.max_detections if max_detections is None else max_detections,
+            self.limits.min_score if min_score is None else min_score,
+        )
         return limited
 
     def with_lazy_masks(self) -> "Detector":

@@ -126,7 +126,7 @@ class FasterRCNN(Detector):
         return limited
 
     def _propose(
-        self, batch: ImageBatch, targets: list[dict[str, Tensor]] | None = None
+        self, batch: ImageBatch, targets: Sequence[Target] | None = None
     ) -> tuple[Levels, list[Tensor], Losses]:
         levels = {str(index): x for index, x in enumerate(self.pyramid(batch))}
         proposals, losses = self.rpn(ImageList(batch.pixels, batch.sizes), levels, targets)

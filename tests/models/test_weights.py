@@ -58,7 +58,7 @@ def test_saving_and_loading_changes_nothing(tmp_path, name):
     ("header", "message"),
     [
         ({}, r"\d+ missing, such as backbone.*; 1 left over, such as stray"),
-        ({"format_version": "2"}, "has format version 2, and this release reads up to 1"),
+        ({"format_version": "3"}, "has format version 3, and this release reads up to 2"),
         ({"classes": "cat"}, "lacks the header"),
         ({"model": "yolo"}, "unknown model 'yolo'"),
         ({"options": '{"pretrained_backbone": true}'}, "Cannot create"),
@@ -80,6 +80,27 @@ def test_a_misshapen_tensor_and_a_cut_file(tmp_path, version_1):
         load(path)
     path.write_bytes(path.read_bytes()[:100_000])
     with pytest.raises(UserError, match="not a whole safetensors file"):
+        load(path)
+
+
+def test_version_1_is_saved_as_version_2(tmp_path, version_1):
+    save(old := load(version_1), path := tmp_path / "copy.bin")
+    assert (load(path).card, load(path).card.read_from_version) == (old.card, 2)
+    assert load_checkpoint(path, "gfl_unihead_r18", {}).classes == old.classes
+
+
+@pytest.mark.parametrize("damage", ["a bit", "a class", "the version", "the checksum's key"])
+def test_damaged_weights_are_refused(tmp_path, damage):
+    save(confident_model("gfl_test_resnet"), path := tmp_path / "model.safetensors")
+    whole = path.read_bytes()
+    damaged = {
+        "a bit": whole[:-9999] + bytes([whole[-9999] ^ 1]) + whole[-9998:],
+        "a class": whole.replace(b"cat", b"bat", 1),
+        "the version": whole.replace(b'"format_version":"2"', b'"format_version":"1"'),
+        "the checksum's key": whole.replace(b"sha256", b"sha257"),
+    }
+    path.write_bytes(damaged[damage])
+    with pytest.raises(UserError, match="is damaged"):
         load(path)
 
 
