@@ -5,6 +5,7 @@ Each subcommand imports torch and the rest only when it runs, so that `--help` a
 
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -12,7 +13,9 @@ from unihead_models.errors import UserError
 
 _EXTRA = (
     "faster_coco_eval",
+    "filelock",
     "lightning",
+    "lxml",
     "matplotlib",
     "pycocotools",
     "safetensors",
@@ -36,7 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="unihead")
+        with warnings.catch_warnings():
+            # Our own limit on an image's pixels is lower than Pillow's, and is an error.
+            warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")
+            app(arguments, prog_name="unihead")
     except (UserError, OSError) as error:
         say(f"Error: {error}")
     except (MemoryError, RuntimeError) as error:

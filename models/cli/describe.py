@@ -19,12 +19,18 @@ def data(
     decode: Annotated[
         bool, Option("--decode/--no-decode", help="Decode every image, or read only its header.")
     ] = True,
+    images: parameters.Images = None,
+    format: parameters.Format = None,
+    orientation: parameters.Orientation = None,
+    keep_crowds: parameters.KeepCrowds = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a data set's splits, classes, counts and problems."""
-    from unihead_models.data import find_layout, summary
+    from unihead_models.data import DataOptions, find_layout, summary
 
-    layout = find_layout(path)
+    layout = find_layout(path, DataOptions(images, orientation, keep_crowds, format))
+    if sheet:
+        parameters.check_picture_path(sheet, layout)
     found = summary.summarise(layout, decode)
     if as_json:
         print(json.dumps(found))

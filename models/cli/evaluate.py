@@ -1,26 +1,21 @@
 """`unihead eval`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from unihead_models.cli.parameters import (
-    DATA_HELP,
-    RUN_HELP,
-    AsJson,
-    Device,
-    ImageSize,
-    ModelOptions,
-    ReleasedModel,
-    open_model,
-    settings_of,
-)
+from unihead_models import crowding
+from unihead_models.cli import parameters
+from unihead_models.cli.parameters import DATA_HELP, RUN_HELP
 from unihead_models.errors import UserError
 from unihead_models.terminal import say
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from unihead_models.data import DetectionDataset, Layout
 
 
@@ -28,6 +23,9 @@ def evaluate(
     data: Annotated[Path, Option(help=DATA_HELP)],
     run: Annotated[Path | None, Argument(metavar="RUN", help=RUN_HELP)] = None,
     split: Annotated[str | None, Option(help="The split to score. The default is val.")] = None,
+    include_trained: Annotated[
+        bool, Option("--include-trained", help="Also score images that RUN was trained on.")
+    ] = False,
     detections: Annotated[
         Path | None, Option(help="Score this COCO results file, in place of RUN.")
     ] = None,
@@ -35,67 +33,80 @@ def evaluate(
         Path | None, Option(help="Write a COCO results file, as the test-dev server takes.")
     ] = None,
     plot: Annotated[Path | None, Option(help="Write precision-recall plots to this file.")] = None,
-    model: ReleasedModel = None,
-    option: ModelOptions = None,
-    image_size: ImageSize = None,
-    device: Device = "auto",
-    as_json: AsJson = False,
+    max_detections: parameters.MaxDetections = None,
+    images: parameters.Images = None,
+    format: parameters.Format = None,
+    orientation: parameters.Orientation = None,
+    keep_crowds: parameters.KeepCrowds = False,
+    model: parameters.ReleasedModel = None,
+    option: parameters.ModelOptions = None,
+    image_size: parameters.ImageSize = None,
+    device: parameters.Device = "auto",
+    as_json: parameters.AsJson = False,
 ) -> None:
     """Score a detector or a results file by COCO's and Pascal VOC's rules."""
     if (run is None) == (detections is None):
         raise UserError("Give either a RUN or --detections RESULTS.json.")
 
-    from unihead_models.data import find_layout
+    from unihead_models.data import DataOptions, find_layout
+    from unihead_models.evaluation import results as results_files
     from unihead_models.evaluation.detect import detect_dataset
     from unihead_models.evaluation.report import Report
-    from unihead_models.evaluation.results import check_results_path, read_results, write_results
     from unihead_models.plotting import check_plot_path
 
+    layout = find_layout(data, DataOptions(images, orientation, keep_crowds, format))
     if plot:
         check_plot_path(plot)
+        parameters.check_picture_path(plot, layout)
     if results:
-        check_results_path(results)
-    layout = find_layout(data)
+        results_files.check_results_path(results)
+        if detections and results.resolve() == detections.resolve():
+            raise UserError(f"--results would replace {detections}, which is being scored.")
     say(f"Found {layout}.")
-    if split:
-        dataset = layout.load(split)
-    else:
-        dataset = _default_dataset(layout, data, settings_of(run) if run else {})
     if run:
-        detector = open_model(run, model, option, image_size, device, dataset.classes)
-        found = detect_dataset(detector, dataset)
+        dataset = _images_for(run, layout, split, include_trained)
     elif detections:
-        found = read_results(detections, dataset)
-    if results:
-        write_results(results, dataset, found)
-        say(f"Wrote {results}.")
+        dataset = results_files.images_for_results(detections, layout, split)
+    crowd = crowding.most_objects(dataset)
+    limit = max_detections or crowding.limit_for(crowd) or crowding.COCO_LIMIT
+    for note in filter(None, (*dataset.notes, crowding.describe(crowd, limit))):
+        say(note)
+    if run:
+        detector = parameters.open_model(run, model, option, image_size, device, dataset.classes)
+        found = detect_dataset(_limited(detector, max_detections, crowd), dataset)
+    elif detections:
+        found = results_files.read_results(detections, dataset)
     if not len(dataset.labels):
         say(f"The split {dataset.name!r} has no labelled objects, so it has no AP.")
 
-    report = Report(dataset, found)
-    if as_json:
-        print(json.dumps(report.figures()))
-    elif len(dataset.labels):
-        report.show()
+    try:
+        if results:
+            results_files.write_results(results, dataset, found)
+            say(f"Wrote {results}.")
+    finally:  # A full disk must not cost the scores as well.
+        report = Report(dataset, found, limit)
+        if as_json:
+            print(json.dumps(report.figures()))
+        elif len(dataset.labels):
+            report.show()
     if plot:
         report.plot(plot)
         say(f"Wrote {plot}.")
 
 
-def _default_dataset(layout: "Layout", data: Path, settings: dict[str, Any]) -> "DetectionDataset":
-    """Open "val" or an undivided data set, unless the run with `settings` was trained on that."""
-    from unihead_models.data.splits import REST, WHOLE
+def _images_for(
+    run: Path, layout: "Layout", split: str | None, include_trained: bool
+) -> "DetectionDataset":
+    from unihead_models.evaluation.choice import images_for_weights
+    from unihead_models.training.version_1 import recall
 
-    trained, validated = (
-        str(settings.get(key, "")).rpartition(" (")[0] for key in ("train_set", "val_set")
-    )
-    source = trained.removeprefix(REST)
-    held_out = source != trained
-    present = source in layout.splits and (held_out or validated in layout.splits)
-    if present and not layout.has_val_apart_from(source):
-        _, own = layout.load_for_training(source, None if held_out else validated)
-        # The labels may have been edited since, or the data set moved.
-        in_place = settings.get("data") in (str(data.resolve()), str(layout.path.resolve()))
-        if in_place or settings["val_set"] == own.fingerprint():
-            return own
-    return layout.load(WHOLE if WHOLE in layout.splits else "val")
+    return images_for_weights(layout, split, recall(run, layout), include_trained)
+
+
+def _limited(detector: "nn.Module", asked: int | None, most_objects: int) -> "nn.Module":
+    """Give a detector the limit that was asked for, or else room for the most crowded image."""
+    from unihead_models.card import card_of
+
+    card = card_of(detector)
+    limit = asked or max(card.max_detections or 0, crowding.limit_for(most_objects) or 0)
+    return replace(card, max_detections=limit or None).attach(detector)

@@ -1,18 +1,22 @@
 """The arguments and options that several subcommands share."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from unihead_models.crowding import MAX_DETECTIONS
 from unihead_models.errors import UserError
-from unihead_models.files import read_json
+from unihead_models.files import check_writable
 
 if TYPE_CHECKING:
     from torch import nn
 
-MAX_SIDE = 8192
+    from unihead_models.data import Layout
+
+MAX_SIDE, MAX_SHORT_SIDE = 8192, 4096
 RUN_HELP = "A run's folder, a weights file, or with --model the authors' checkpoint."
 DATA_HELP = "A COCO or Pascal VOC folder, or one COCO file."
 _WORDS = {"none": "null", "yes": "true", "on": "true", "no": "false", "off": "false"}
@@ -31,6 +35,32 @@ ImageSize = Annotated[
 ]
 Device = Annotated[
     Literal["auto", "cpu", "cuda", "mps"], Option(help="By default CUDA if present, or the CPU.")
+]
+MaxDetections = Annotated[
+    int | None,
+    Option(
+        min=1,
+        max=MAX_DETECTIONS,
+        metavar="N",
+        help="The most detections in an image. By default 100, or more for crowded scenes.",
+    ),
+]
+Images = Annotated[
+    Path | None, Option(metavar="DIR", help="Where the images are, when the layout does not say.")
+]
+Format = Annotated[
+    Literal["coco", "voc"] | None, Option(help="Which labels to read, where there are two kinds.")
+]
+Orientation = Annotated[
+    Literal["upright", "stored"] | None,
+    Option(help="Whether photos with an EXIF rotation were labelled upright or as stored."),
+]
+KeepCrowds = Annotated[
+    bool,
+    Option(
+        "--keep-crowds",
+        help="Keep CVAT's and Datumaro's painted masks as the crowds that the file calls them.",
+    ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
@@ -59,14 +89,28 @@ def check_sides(sides: tuple[int, int] | None, option: str) -> None:
 def short_and_long(image_size: tuple[int, int] | None) -> tuple[int, int] | None:
     """Check `--image-size`, whose two sides may come in either order."""
     check_sides(image_size, "--image-size")
+    if image_size and min(image_size) > MAX_SHORT_SIDE:
+        raise UserError(
+            f"--image-size takes a short side of up to {MAX_SHORT_SIDE}, and got {image_size}. "
+            "Cut larger pictures into tiles."
+        )
     return (min(image_size), max(image_size)) if image_size else None
 
 
-def settings_of(run: Path) -> dict[str, Any]:
-    """Return the settings of a run, or of the run whose folder holds a weights file, if any."""
-    file = (run if run.is_dir() else run.parent) / "settings.json"
-    settings = read_json(file) if file.is_file() else None
-    return settings if isinstance(settings, dict) else {}
+def check_picture_path(path: Path, layout: "Layout") -> None:
+    """Raise if a picture cannot be written to `path`, or would replace one of the data's images."""
+    check_writable(path)
+    for split in layout.splits if path.exists() else ():
+        if path.resolve() in _images_named(path.name, layout, split):
+            raise UserError(f"{path} is one of the data set's images, so it is left alone.")
+
+
+def _images_named(name: str, layout: "Layout", split: str) -> list[Path]:
+    with suppress(UserError):  # A broken split is reported when it is used.
+        dataset = layout.load(split)
+        files = (Path(dataset.files[index]) for index in range(len(dataset)))
+        return [file.resolve() for file in files if file.name == name]
+    return []
 
 
 def open_model(
@@ -81,6 +125,7 @@ def open_model(
     from dataclasses import replace
 
     from unihead_models import weights
+    from unihead_models.card import card_of
     from unihead_models.devices import choose_device
 
     sides, target = short_and_long(image_size), choose_device(device)
@@ -91,5 +136,5 @@ def open_model(
     else:
         model = weights.load_checkpoint(run, name, parse_options(options), own_classes or ())
     if sides:
-        replace(weights.card_of(model), image_size=sides).attach(model)
+        model = replace(card_of(model), image_size=sides).attach(model)
     return model.to(target)

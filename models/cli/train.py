@@ -10,6 +10,7 @@ from unihead_models.cli.parameters import DATA_HELP, Device, ImageSize, ModelOpt
 from unihead_models.errors import UserError
 
 DEFAULT_MODEL = "gfl_unihead_r18"
+MAX_PROCESSES = MAX_WORKERS = 128
 _DEMO_OPTIONS = {"num_dat": 1, "num_cit": 1}
 _DEMO_EPOCHS, _DEMO_BATCH = 5, 4
 
@@ -36,18 +37,30 @@ def train(
     option: ModelOptions = None,
     train_split: Annotated[str | None, Option(help="The split to train on.")] = None,
     val_split: Annotated[str | None, Option(help="The split to validate on.")] = None,
+    images: parameters.Images = None,
+    format: parameters.Format = None,
+    orientation: parameters.Orientation = None,
+    keep_crowds: parameters.KeepCrowds = False,
+    max_detections: parameters.MaxDetections = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds every random choice.")] = 0,
     accumulate: Annotated[
         int | None, Option(min=1, help="Split each step into this many passes, to save memory.")
     ] = None,
     device: Device = "auto",
     processes: Annotated[
-        int | None, Option(min=1, help="Processes on this machine. By default, one for each GPU.")
+        int | None,
+        Option(
+            min=1,
+            max=MAX_PROCESSES,
+            help="Processes on this machine. By default, one for each GPU.",
+        ),
     ] = None,
     precision: Annotated[
         Literal["auto", "32", "bf16", "16"], Option(help="By default mixed on CUDA, or else 32.")
     ] = "auto",
-    workers: Annotated[int | None, Option(min=0, help="Loader workers for each process.")] = None,
+    workers: Annotated[
+        int | None, Option(min=0, max=MAX_WORKERS, help="Loader workers for each process.")
+    ] = None,
     compile: Annotated[bool, Option("--compile", help="Use torch.compile.")] = False,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace the run in --out, instead of resuming it.")
@@ -62,10 +75,11 @@ def train(
         raise UserError(f"--lr must be above 0, and is {lr}.")
     name = model or DEFAULT_MODEL
 
-    from unihead_models.data import shapes
+    from unihead_models.data import DataOptions, shapes
     from unihead_models.factory import parse_name
     from unihead_models.terminal import say
     from unihead_models.training import train as training
+    from unihead_models.training.job import Job
     from unihead_models.training.machine import Machine
 
     parse_name(name)  # A mistyped name fails before any time goes into the data.
@@ -78,10 +92,11 @@ def train(
         options = options if model else _DEMO_OPTIONS | options
         epochs, batch_size = epochs or _DEMO_EPOCHS, batch_size or _DEMO_BATCH
         sides = sides or (shapes.SIDE, shapes.SIDE)
-    job = training.Job(
+    job = Job(
         model=name,
         data=data,
         out=out,
+        reading=DataOptions(images, orientation, keep_crowds, format),
         train_split=train_split,
         val_split=val_split,
         options=options,
@@ -92,6 +107,7 @@ def train(
         accumulate=accumulate,
         image_size=sides,
         learning_rate=lr,
+        max_detections=max_detections,
         seed=seed,
         overwrite=overwrite,
     )

@@ -4,19 +4,21 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from unihead_models.card import card_of
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.loading import scoring_loader
 from unihead_models.devices import default_workers
 from unihead_models.errors import UserError
 from unihead_models.inference import Detections, detect
 from unihead_models.terminal import progress_bar, say
-from unihead_models.weights import card_of
 
 
 def detect_dataset(model: nn.Module, dataset: DetectionDataset) -> list[Detections]:
     """Return the detections of every image, showing progress."""
     if unknown := unknown_classes(card_of(model).classes, dataset):
         say(f"Classes that the model does not know, and that score 0: {', '.join(unknown)}.")
+    dataset.pixel_range = card_of(model).pixel_range or dataset.pixel_range
+    dataset.check_headers()
     workers = default_workers(next(model.parameters()).device)
     found = detect_images(model, dataset, range(len(dataset)), workers)
     with progress_bar() as progress:

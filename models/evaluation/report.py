@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from unihead_models.crowding import COCO_LIMIT
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.evaluation.coco import CocoScores, score_coco
 from unihead_models.evaluation.voc import score_voc
@@ -23,11 +24,14 @@ _VOC_RULES = ("voc07", "voc12")
 class Report:
     """The scores of each image's detections on a data set."""
 
-    def __init__(self, dataset: DetectionDataset, found: Sequence[Detections]) -> None:
-        self._dataset = dataset
-        self._boxes = score_coco(dataset, found, "bbox")
-        with_masks = dataset.has_masks and any(image.masks is not None for image in found)
-        self._masks: CocoScores | None = score_coco(dataset, found, "segm") if with_masks else None
+    def __init__(
+        self, dataset: DetectionDataset, found: Sequence[Detections], limit: int = COCO_LIMIT
+    ) -> None:
+        self._dataset, self._limit = dataset, limit
+        self._boxes = score_coco(dataset, found, "bbox", limit=limit)
+        self._masks: CocoScores | None = None
+        if dataset.has_masks and any(image.masks is not None for image in found):
+            self._masks = score_coco(dataset, found, "segm", limit=limit)
         self._voc = score_voc(dataset, found) if dataset.format == "VOC" else None
         scored = dataset.labels[~(dataset.crowd | dataset.difficult)]
         self._objects = np.bincount(scored, minlength=len(dataset.classes)).tolist()
@@ -37,6 +41,7 @@ class Report:
         return {
             "split": self._dataset.name,
             "images": len(self._dataset),
+            "max_detections": self._limit,
             **self._boxes.summary(),
             **_prefixed("mask_", self._masks.summary() if self._masks else {}),
             **self._voc_means(),
@@ -50,7 +55,7 @@ class Report:
         show(f"Scores on {self._dataset.name}, {len(self._dataset):,} images:")
         kinds = {"boxes": self._boxes, "masks": self._masks}
         summaries = {kind: scores.summary() for kind, scores in kinds.items() if scores}
-        columns = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR100")
+        columns = ("AP", "AP50", "AP75", "APs", "APm", "APl", f"AR{self._limit}")
         rows = [(kind, *(_cell(row[key]) for key in columns)) for kind, row in summaries.items()]
         show_table(("COCO", *columns), rows)
         if means := self._voc_means():

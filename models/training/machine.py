@@ -5,14 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from lightning.pytorch.strategies import DDPStrategy
 
 from unihead_models.devices import choose_device, default_workers
 from unihead_models.errors import UserError
 
 _LIGHTNING_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
-_PIXELS_PER_PASS = 2 * 800 * 1333  # What the papers gave each GPU.
+PIXELS_PER_PASS = 2 * 800 * 1333  # What the papers gave each GPU.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's batch and interactive steps have ids from here up.
 
 
 @dataclass(frozen=True)
@@ -55,10 +61,17 @@ class Machine:
         """The number of processes on all nodes."""
         return self.nodes * self.processes_per_node
 
+    def is_first_process(self) -> bool:
+        """Tell whether this is the one that writes. Lightning starts the others by this command."""
+        environment = _environment()
+        if isinstance(environment, LightningEnvironment):
+            return self.processes == 1 or environment.local_rank() == 0
+        return environment.global_rank() == 0
+
     def passes(self, batch_size: int, image_size: tuple[int, int]) -> int:
         """Return the fewest equal passes that keep a step within the papers' device memory."""
         share = batch_size // self.processes
-        fit = max(1, _PIXELS_PER_PASS // (image_size[0] * image_size[1]))
+        fit = max(1, PIXELS_PER_PASS // (image_size[0] * image_size[1]))
         return next(n for n in range(1, share + 1) if share % n == 0 and share // n <= fit)
 
     def trainer_arguments(self) -> dict[str, Any]:
@@ -68,14 +81,11 @@ class Machine:
             "devices": self.processes_per_node,
             "num_nodes": self.nodes,
             "precision": _LIGHTNING_PRECISIONS[self.precision],
-            "plugins": [],
+            "plugins": [_environment()],
         }
         if self.processes > 1:
             # Running statistics matter only to validation, which shares them out itself.
             arguments["strategy"] = DDPStrategy(broadcast_buffers=False)
-        if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
-            # A requeued job runs the same command, which resumes by itself.
-            arguments["plugins"].append(SLURMEnvironment(auto_requeue=False))
         return arguments
 
 
@@ -84,9 +94,41 @@ def _launched_processes() -> tuple[int, int] | None:
     if TorchElasticEnvironment.detect():
         per_node = int(os.environ["LOCAL_WORLD_SIZE"])
         return int(os.environ["WORLD_SIZE"]) // per_node, per_node
-    if SLURMEnvironment.detect():
-        nodes, tasks = int(os.environ.get("SLURM_NNODES", 1)), int(os.environ["SLURM_NTASKS"])
-        if tasks > 1 and "SLURM_NTASKS_PER_NODE" not in os.environ:
-            raise UserError("Under SLURM, ask for --ntasks-per-node, one for each GPU.")
-        return nodes, tasks // nodes
-    return None
+    if not _is_one_of_several_slurm_tasks():
+        return None
+    nodes, tasks = int(os.environ.get("SLURM_NNODES", 1)), int(os.environ["SLURM_NTASKS"])
+    if os.environ.get("SLURM_NTASKS_PER_NODE") != f"{tasks / nodes:g}":
+        raise UserError(
+            "Under SLURM, ask for --ntasks-per-node, one for each GPU, and use them all."
+        )
+    return nodes, tasks // nodes
+
+
+def _environment() -> ClusterEnvironment:
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment()
+    if _is_one_of_several_slurm_tasks():
+        return SLURMEnvironment(auto_requeue=False)  # A requeued job resumes by itself.
+    return LightningEnvironment()
+
+
+def _is_one_of_several_slurm_tasks() -> bool:
+    """Tell a task of `srun` from a shell or a batch script, which has the same count of tasks.
+
+    Lightning goes by the job's name, but the tasks that a shell starts inherit that too.
+    """
+    variables = os.environ
+    if int(variables.get("SLURM_NTASKS", 1)) < 2 or "SLURM_PROCID" not in variables:
+        return False
+    if step := variables.get("SLURM_STEP_ID"):
+        is_shell = "SLURM_PTY_PORT" in variables or not 0 <= int(step) < _FIRST_SPECIAL_STEP
+    else:
+        is_named_shell = variables.get("SLURM_JOB_NAME") in ("bash", "interactive")
+        is_shell = is_named_shell or variables.get("ENVIRONMENT") == "BATCH"
+    if is_shell and (task := int(variables["SLURM_PROCID"])):
+        raise UserError(
+            f"This is SLURM's task {task}, but its variables are those of an interactive shell, "
+            "so each task would train alone. Use sbatch or salloc with srun, or one task with "
+            "--processes."
+        )
+    return not is_shell

@@ -1,5 +1,6 @@
 """The callback that shows a run's progress, and records each epoch in its folder."""
 
+import json
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -11,9 +12,12 @@ import torch
 from rich.progress import TaskID
 
 from unihead_models import weights
+from unihead_models.card import card_of
 from unihead_models.errors import UserError
 from unihead_models.terminal import progress_bar, say
-from unihead_models.training.run_folder import CHECKPOINT, Epoch, RunFolder
+from unihead_models.training.checkpoint import Checkpoint, add_run
+from unihead_models.training.run_folder import CHECKPOINT, Epoch, RunFolder, best_epoch
+from unihead_models.training.settings import Settings
 from unihead_models.training.task import DetectionTask
 
 _SECONDS_BETWEEN_LINES = 60  # Where there is no terminal to draw a bar on.
@@ -25,9 +29,9 @@ class Recorder(lightning.Callback):
     If a run is killed among those writes, it repeats the epoch and writes them all again.
     """
 
-    def __init__(self, task: DetectionTask, folder: RunFolder) -> None:
+    def __init__(self, task: DetectionTask, folder: RunFolder, settings: Settings) -> None:
         self.history: list[Epoch] = []
-        self._task, self._folder = task, folder
+        self._task, self._folder, self._settings = task, folder, settings
         self._losses: Counter[str] = Counter()
         self._passes = 0
         self._rate = 0.0
@@ -42,9 +46,14 @@ class Recorder(lightning.Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.history = state_dict["history"]
 
+    def on_save_checkpoint(
+        self, trainer: lightning.Trainer, _: Any, checkpoint: Checkpoint
+    ) -> None:
+        add_run(checkpoint, card_of(self._task.model), json.loads(json.dumps(self._settings)))
+
     def on_train_start(self, trainer: lightning.Trainer, _: Any) -> None:
         # By now every process has looked at the folder, so the first may change it.
-        self._in_first_process(trainer, self._folder.open)
+        self._in_first_process(trainer, lambda: self._folder.open(self._settings))
         recipe = self._task.recipe
         self._start, self._first_step = time.monotonic(), trainer.global_step
         self._bar = progress_bar(enabled=trainer.is_global_zero)
@@ -115,12 +124,8 @@ class Recorder(lightning.Callback):
         if not self._bar.disable:
             self._bar.stop()
 
-    def best_epoch(self) -> Epoch:
-        """Return the epoch with the highest validation AP, and the latest among equals."""
-        return max(reversed(self.history), key=lambda epoch: epoch["AP"])
-
     def _write_epoch(self) -> None:
-        if self.best_epoch() is self.history[-1]:
+        if best_epoch(self.history) is self.history[-1]:
             weights.save(self._task.model, self._folder.path / weights.BEST_WEIGHTS)
         weights.save(self._task.model, self._folder.path / weights.LAST_WEIGHTS)
         self._folder.write_log(self.history)

@@ -2,58 +2,84 @@
 
 import csv
 import io
-import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-from lightning.pytorch.plugins import TorchCheckpointIO
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from torch import nn
 
 from unihead_models.errors import UserError
 from unihead_models.files import PARTIAL_SUFFIX, read_json, write_bytes, write_json
 from unihead_models.plotting import save_figure
-from unihead_models.weights import BEST_WEIGHTS, LAST_WEIGHTS, weights_file
+from unihead_models.terminal import say
+from unihead_models.training.settings import (
+    SETTINGS,
+    SETTINGS_VERSION,
+    Settings,
+    describe,
+    differences,
+    version_of,
+)
+from unihead_models.weights import BEST_WEIGHTS, LAST_WEIGHTS, save, weights_file
 
-SETTINGS, CHECKPOINT, LOG, PLOT = "settings.json", "resume.ckpt", "log.csv", "progress.png"
+CHECKPOINT, LOG, PLOT = "resume.ckpt", "log.csv", "progress.png"
 _FILES = (CHECKPOINT, BEST_WEIGHTS, LAST_WEIGHTS, LOG, PLOT, SETTINGS)
-# Settings that may change when a run resumes. The data is known by its fingerprint instead.
-_FREE_SETTINGS = ("data", "machine", "accumulate")
 
 Epoch = dict[str, float]  # One row of the log.
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The folder of the run with these `settings`."""
+    """The folder that a command was told to train in."""
 
     path: Path
-    settings: dict[str, Any]
     overwrite: bool = False
     start: Path | None = None  # the run or the weights that it fine-tunes
 
-    def checkpoint_to_resume(self) -> Path | None:
-        """Return this run's checkpoint, if it has one. Raise if the folder is another run's."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.path} is a file, and a run needs a folder.")
+    def stored_settings(self) -> Settings | None:
+        """Return the settings of the run that is here, unless it is to be overwritten."""
         present = [name for name in _FILES if (self.path / name).exists()]
         if self.overwrite or not present:
             return None
         if SETTINGS not in present:
             raise self._occupied(f"it has {present[0]} and no {SETTINGS}")
-        if changes := self._changes(read_json(self.path / SETTINGS)):
-            raise self._occupied("; ".join(changes[:3]))
-        if CHECKPOINT in present:
-            return self.path / CHECKPOINT
-        # Weights come just before the checkpoint, so the first epoch's alone are not a loss.
-        if LOG in present and len((self.path / LOG).read_bytes().splitlines()) > 2:
-            raise self._occupied(f"its {CHECKPOINT} is gone, so it cannot resume")
-        return None
+        settings = read_json(self.path / SETTINGS)
+        if not (isinstance(settings, dict) and "train_set" in settings):
+            raise self._occupied(f"its {SETTINGS} is not from `unihead train`")
+        if version_of(settings) not in range(1, SETTINGS_VERSION + 1):
+            raise UserError(f"{self.path} holds a run of a later release. Upgrade unihead-ops.")
+        return settings
 
-    def open(self) -> None:
+    def check_same_run(self, stored: Settings, asked: Settings, given: Collection[str]) -> None:
+        """Raise unless the run with the `stored` settings is the one `asked` for, and can go on."""
+        changed = differences(stored, asked, given)
+        reason = "; ".join(describe(key, stored, asked) for key in changed[:3])
+        if changed == ["epochs"] and (self.path / LAST_WEIGHTS).exists():
+            raise UserError(
+                f"{self.path} holds another run: {reason}. The schedule spans a run, so its length "
+                f"is fixed. To train on, pass --weights {self.path / LAST_WEIGHTS} and another "
+                "--out."
+            )
+        if changed:
+            raise self._occupied(reason)
+        # Weights come just before the checkpoint, so the first epoch's alone are not a loss.
+        if not self.checkpoint() and 1 < len(self.read_log()) < stored["epochs"]:
+            raise self._occupied(f"its {CHECKPOINT} is gone, so it cannot resume")
+        if self.checkpoint() and self._start_has_changed(stored, asked):
+            change = f"{self.start} has changed since the run in {self.path} started from it."
+            if len(self.read_log()) == stored["epochs"]:
+                raise UserError(f"{change} To start from it again, choose another --out.")
+            say(f"{change} That run goes on from its checkpoint.")
+
+    def checkpoint(self) -> Path | None:
+        """Return the checkpoint to resume from, if there is one."""
+        path = self.path / CHECKPOINT
+        return path if path.exists() and not self.overwrite else None
+
+    def open(self, settings: Settings) -> None:
         """Clear away what a killed or overwritten run left, and write the settings."""
         stale = list(self.path.glob(f".*{PARTIAL_SUFFIX}"))
         if self.overwrite:
@@ -62,7 +88,7 @@ class RunFolder:
             stale += [self.path / n for n in _FILES if (self.path / n).resolve() != needed]
         for file in stale:
             file.unlink(missing_ok=True)
-        write_json(self.path / SETTINGS, self.settings, indent=2)
+        write_json(self.path / SETTINGS, settings, indent=2)
 
     def write_log(self, history: Sequence[Epoch]) -> None:
         """Write the log of every epoch so far, as a table and as a plot."""
@@ -73,35 +99,50 @@ class RunFolder:
         write_bytes(self.path / LOG, table.getvalue().encode())
         save_figure(_plot(history), self.path / PLOT)
 
-    def _changes(self, stored: Any) -> list[str]:
-        stored = stored if isinstance(stored, dict) else {}
-        return [
-            f"its {key} is {json.dumps(stored.get(key))}, not {json.dumps(value)}"
-            for key, value in json.loads(json.dumps(self.settings)).items()
-            if key not in _FREE_SETTINGS and stored.get(key) != value
-        ]
+    def read_log(self) -> list[Epoch]:
+        """Return the epochs in the log."""
+        try:
+            with suppress(FileNotFoundError), (self.path / LOG).open() as file:
+                rows = list(csv.DictReader(file))
+                return [{key: float(row[key]) for key in ("epoch", "AP")} for row in rows]
+        except (csv.Error, KeyError, TypeError, ValueError) as error:
+            raise self._occupied(f"its {LOG} is not as `unihead train` wrote it") from error
+        return []
+
+    def report(self, history: Sequence[Epoch], last_model: nn.Module | None) -> None:
+        """Say how the run ended. Weights that have gone since are written again, if possible."""
+        top, best, last = best_epoch(history), self.path / BEST_WEIGHTS, self.path / LAST_WEIGHTS
+        for path in (best, last) if top is history[-1] else (last,):
+            if last_model is not None and not path.exists():
+                save(last_model, path)
+                say(f"{path} was missing, and has been written again from the checkpoint.")
+        result = f"The best validation AP was {top['AP']:.3f}, at epoch {top['epoch']:.0f}"
+        if not best.exists():
+            rest = f" {last} holds the last epoch's." if last.exists() else ""
+            raise UserError(
+                f"The run has ended. {result}, but those weights have been removed.{rest}"
+            )
+        say(f"Finished. {result}: {best}")
+
+    def _start_has_changed(self, stored: Settings, asked: Settings) -> bool:
+        then, now = stored.get("start_sha256"), asked["start_sha256"]
+        if not (self.start and then and now):
+            return False
+        # A run that overwrites the one that it starts from changes those weights itself.
+        return then != now and weights_file(self.start).resolve().parent != self.path.resolve()
 
     def _occupied(self, reason: str) -> UserError:
+        has_weights = (self.path / BEST_WEIGHTS).exists()
+        tuning = f", with --weights {self.path} to start from that run" if has_weights else ""
         return UserError(
-            f"{self.path} holds another run: {reason}. Choose another --out, or pass --overwrite."
+            f"{self.path} holds another run: {reason}. Choose another --out{tuning}, or pass "
+            "--overwrite."
         )
 
 
-class SafeCheckpointIO(TorchCheckpointIO):
-    """Lightning's checkpoints, renamed into place within their folder, and loaded as data only."""
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, *_: Any, **__: Any) -> None:
-        contents = io.BytesIO()
-        torch.save(checkpoint, contents)
-        write_bytes(Path(path), contents.getbuffer())
-
-    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
-        try:
-            return torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # Unpickling a damaged file can raise any type.
-            raise UserError(
-                f"{path} is damaged, or holds more than tensors. Pass --overwrite to start again."
-            ) from error
+def best_epoch(history: Sequence[Epoch]) -> Epoch:
+    """Return the epoch with the highest validation AP, and the latest among equals."""
+    return max(reversed(history), key=lambda epoch: epoch["AP"])
 
 
 def _plot(history: Sequence[Epoch]) -> Figure:

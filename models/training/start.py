@@ -1,12 +1,21 @@
-"""The weights that a run starts from: ImageNet's, a trained detector's, or none."""
+"""The weights that a run starts from: ImageNet's, a trained detector's, its own, or none."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
+from unihead_models.card import ModelCard, card_of
 from unihead_models.errors import UserError
-from unihead_models.weights import ModelCard, card_of, copy_weights, load_checkpoint
+from unihead_models.training.checkpoint import Checkpoint, card_in
+from unihead_models.weights import (
+    BEST_WEIGHTS,
+    LAST_WEIGHTS,
+    copy_weights,
+    load_checkpoint,
+    read_card,
+)
 
 
 def from_imagenet(card: ModelCard) -> nn.Module:
@@ -34,5 +43,18 @@ def from_detector(card: ModelCard, path: Path) -> nn.Module:
         fresh = model.state_dict()
         wider = replace(card, classes=[*card.classes, ""]).build().state_dict()
         tensors |= {key: value for key, value in fresh.items() if value.shape != wider[key].shape}
+    copy_weights(tensors, model, path)
+    return model
+
+
+def from_checkpoint(card: ModelCard, checkpoint: Checkpoint, path: Path) -> nn.Module:
+    """Build the detector as its run left it. What it started from need not exist any more."""
+    stored = card_in(checkpoint, path)
+    if stored is None:  # Format version 1 keeps a fine-tuned model's options only in its weights.
+        for name in (BEST_WEIGHTS, LAST_WEIGHTS):
+            with suppress(UserError):
+                card = replace(card, options=read_card(path.with_name(name)).options)
+    model = (stored or card).build()
+    tensors = {key.removeprefix("model."): x for key, x in checkpoint["state_dict"].items()}
     copy_weights(tensors, model, path)
     return model

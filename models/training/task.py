@@ -1,5 +1,7 @@
 """A detector, its data and its recipe, as a Lightning module."""
 
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,10 @@ from unihead_models.inference import Detections
 from unihead_models.training.recipe import Recipe
 
 
+class Stopped(Exception):
+    """A process was told to stop, and all have done so between two steps."""
+
+
 class DetectionTask(lightning.LightningModule):
     """Trains `model`, and scores it exactly as `unihead eval` would."""
 
@@ -33,12 +39,15 @@ class DetectionTask(lightning.LightningModule):
         *,
         seed: int,
         workers: int,
+        scored_detections: int,
     ) -> None:
         super().__init__()
         self.model = model.train()
         self.recipe = recipe
         self.train_set, self.val_set = train_set, val_set
         self._seed, self._workers = seed, workers
+        self._scored_detections = scored_detections
+        self.is_told_to_stop = False
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         # Under a loss scale, Lightning hands a fused optimiser gradients that it cannot clip.
@@ -82,7 +91,7 @@ class DetectionTask(lightning.LightningModule):
         return batch._replace(images=images)
 
     def training_step(self, batch: Batch, batch_index: int) -> dict[str, Tensor]:
-        self.stop_together(batch.problem)
+        self.stop_together(batch.problem, if_told=True)
         try:
             losses = self.model([image / 255 for image in batch.images], batch.targets)
         except ValueError as error:  # The Hungarian matching refuses NaN.
@@ -96,10 +105,15 @@ class DetectionTask(lightning.LightningModule):
             None if np.isfinite(loss) else self._failure(f"The loss is {loss}", batch)
         )
 
-    def stop_together(self, problem: str | None) -> None:
-        """Raise in every process if any has a problem, so that none is left waiting."""
-        if self.trainer.strategy.reduce_boolean_decision(problem is not None, all=False):
-            raise UserError(next(filter(None, self._gather(problem))))
+    def stop_together(self, problem: str | None, if_told: bool = False) -> None:
+        """Raise in every process if any has a problem, so that none is left waiting.
+
+        With `if_told`, also raise `Stopped` in every process if any `is_told_to_stop`.
+        """
+        stop = problem is not None or (if_told and self.is_told_to_stop)
+        if self.trainer.strategy.reduce_boolean_decision(stop, all=False):
+            problem = next(filter(None, self._gather(problem)), None)
+            raise UserError(problem) if problem else Stopped
 
     def validate(self) -> dict[str, float]:
         """Return the validation AP in the first process, and nothing in the others.
@@ -113,21 +127,25 @@ class DetectionTask(lightning.LightningModule):
         problem = None
         self.model.eval()
         try:
-            mine = list(detect_images(self.model, self.val_set, indices, self._workers))
+            detections = detect_images(self.model, self.val_set, indices, self._workers)
+            mine = list(takewhile(lambda _: not self.is_told_to_stop, detections))
         except UserError as error:
             problem = str(error)
         self.model.train()
-        self.stop_together(problem)
+        self.stop_together(problem, if_told=True)
 
         shares = self._gather(mine)
         if not self.trainer.is_global_zero:
             return {}
         found = [shares[i % len(shares)][i // len(shares)] for i in range(len(self.val_set))]
-        scores = score_coco(self.val_set, found, "bbox", by_size=False).average_precisions()
+        score = partial(
+            score_coco, self.val_set, found, by_size=False, limit=self._scored_detections
+        )
+        scores = score("bbox").average_precisions()
         if self.train_set.with_masks and self.val_set.has_masks:
-            masks = score_coco(self.val_set, found, "segm", by_size=False)
+            masks = score("segm")
             scores["mask_AP"] = masks.average_precisions()["AP"]
-        return {name: score or 0.0 for name, score in scores.items()}
+        return {name: value or 0.0 for name, value in scores.items()}
 
     def _gather(self, value: Any) -> list[Any]:
         values = [value] * self.trainer.world_size

@@ -1,59 +1,59 @@
 """`unihead train`: from a model's name and a data set to a folder of trained weights."""
 
-import logging
-import warnings
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 
-import lightning
 import torch
-from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
-from unihead_models.data import DetectionDataset, find_layout
+from unihead_models import crowding
+from unihead_models.card import ModelCard, card_of
+from unihead_models.data import DetectionDataset, Layout, find_layout
 from unihead_models.errors import UserError
 from unihead_models.evaluation.detect import unknown_classes
 from unihead_models.factory import parse_name
+from unihead_models.locking import exclusive_use
+from unihead_models.seen import SeenImages
 from unihead_models.terminal import say
-from unihead_models.training import start
+from unihead_models.training import capacity, start
+from unihead_models.training.checkpoint import CheckpointIO, read_own
+from unihead_models.training.fit import fit
+from unihead_models.training.job import Job
 from unihead_models.training.machine import Machine
-from unihead_models.training.recipe import Recipe, make_recipe
+from unihead_models.training.recipe import make_recipe
 from unihead_models.training.recorder import Recorder
-from unihead_models.training.run_folder import RunFolder, SafeCheckpointIO
-from unihead_models.training.task import DetectionTask
-from unihead_models.weights import BEST_WEIGHTS, ModelCard
+from unihead_models.training.run_folder import RunFolder
+from unihead_models.training.settings import SETTINGS_VERSION, settings_of, version_of
+from unihead_models.training.task import DetectionTask, Stopped
+from unihead_models.training.version_1 import recall
 
 _say_once = rank_zero_only(say)
-
-
-@dataclass(frozen=True)
-class Job:
-    """What the user asked for. A field that is None gets its default from the recipe."""
-
-    model: str
-    data: Path
-    out: Path
-    train_split: str | None = None
-    val_split: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)
-    weights: Path | None = None
-    from_scratch: bool = False
-    epochs: int | None = None
-    batch_size: int | None = None
-    accumulate: int | None = None
-    image_size: tuple[int, int] | None = None
-    learning_rate: float | None = None
-    seed: int = 0
-    overwrite: bool = False
+_report_once = rank_zero_only(RunFolder.report)
 
 
 def train(job: Job, machine: Machine) -> None:
     """Train a detector, or resume the same run if `job.out` holds part of it."""
     if job.weights and job.from_scratch:
         raise UserError("Give either --weights or --from-scratch, not both.")
-    train_set, val_set = _load_data(job)
+    if job.out.exists() and not job.out.is_dir():
+        raise UserError(f"{job.out} is a file, and a run needs a folder.")
+    is_first = machine.is_first_process()
+    with exclusive_use(job.out) if is_first else nullcontext():
+        try:
+            _train(job, machine, RunFolder(job.out, job.overwrite, job.weights))
+        except Stopped as stop:
+            if is_first:  # Were another to fail first, Lightning would kill this one.
+                command = "Without --overwrite, the same" if job.overwrite else "The same"
+                say(f"Stopped. {command} command resumes after the last finished epoch.")
+                raise KeyboardInterrupt from stop
+
+
+def _train(job: Job, machine: Machine, folder: RunFolder) -> None:
+    stored = folder.stored_settings()
+    version = version_of(stored) if stored else SETTINGS_VERSION  # A run keeps the one it began on.
+    layout = find_layout(job.data, job.reading)
+    train_set, val_set = _load_data(job, layout, version)
     recipe = make_recipe(
         job.model,
         len(train_set),
@@ -64,24 +64,35 @@ def train(job: Job, machine: Machine) -> None:
         batch_multiple=machine.processes * (job.accumulate or 1),
         pretrained=not job.from_scratch,
     )
+    capacity.check_batch_size(recipe)
     passes = job.accumulate or machine.passes(recipe.batch_size, recipe.image_size)
-    settings = {
-        "model": job.model,
-        "options": job.options,
-        "start": "scratch" if job.from_scratch else str(job.weights or "ImageNet backbone"),
-        "data": str(job.data.resolve()),
-        "classes": train_set.classes,
-        "train_set": train_set.fingerprint(),
-        "val_set": val_set.fingerprint(),
-        "seed": job.seed,
-        **asdict(recipe),
-        "accumulate": passes,
-        "machine": asdict(machine),
-    }
-    folder = RunFolder(job.out, settings, job.overwrite, job.weights)
-    checkpoint = folder.checkpoint_to_resume()
+    limit, scored_limit = _detection_limits(job, train_set, val_set, version)
+    settings = settings_of(job, train_set, val_set, recipe, version)
+    settings |= {"max_detections": limit, "accumulate": passes, "machine": asdict(machine)}
+    if stored:
+        given = [name for name, value in vars(job).items() if value is not None]
+        folder.check_same_run(stored, settings, given)
+        if not folder.checkpoint() and len(log := folder.read_log()) == recipe.epochs:
+            _report_once(folder, log, None)
+            return
+        if folder.checkpoint():
+            settings["start_sha256"] = stored.get("start_sha256")
 
-    model = _initial_model(job, train_set.classes, recipe, resuming=checkpoint is not None)
+    path = folder.checkpoint()
+    checkpoint = read_own(path, settings) if path else None
+    options = {"freeze_backbone": False, **job.options} if job.from_scratch else job.options
+    card = ModelCard(job.model, train_set.classes, recipe.image_size, options)
+    torch.manual_seed(job.seed)
+    if path and checkpoint:
+        model = start.from_checkpoint(card, checkpoint, path)
+    else:
+        model = _initial_model(job, card)
+    if card_of(model).seen is None:
+        seen = _seen_images(job, layout, train_set, val_set, version)
+        card = replace(card_of(model), max_detections=limit, seen=seen)
+        model = replace(card, pixel_range=train_set.pixel_range).attach(model)
+    train_set.pixel_range = val_set.pixel_range = card_of(model).pixel_range or val_set.pixel_range
+    capacity.check_memory(model, train_set.sizes, recipe, passes, machine)
     if machine.compile:
         # The parts that map tensors to tensors. Assignment and NMS have data-dependent shapes.
         for name, part in model.named_children():
@@ -92,28 +103,26 @@ def train(job: Job, machine: Machine) -> None:
         f"batch size {recipe.batch_size} and learning rate {recipe.learning_rate:.2g}, on "
         f"{machine.processes} × {machine.device} in precision {machine.precision}."
     )
-    task = DetectionTask(model, recipe, train_set, val_set, seed=job.seed, workers=machine.workers)
-    recorder = Recorder(task, folder)
-    try:
-        trainer = _fit(task, recorder, machine, passes, checkpoint)
-    except SystemExit as stop:  # Lightning's answer to Ctrl-C, and with status 0 to SIGTERM.
-        command = "Without --overwrite, the same" if job.overwrite else "The same"
-        _say_once(f"Stopped. {command} command resumes after the last finished epoch.")
-        raise KeyboardInterrupt from stop
-    if trainer.is_global_zero:
-        best = recorder.best_epoch()
-        say(
-            f"Finished. The best validation AP was {best['AP']:.3f}, at epoch {best['epoch']}: "
-            f"{job.out / BEST_WEIGHTS}"
-        )
+    task = DetectionTask(
+        model,
+        recipe,
+        train_set,
+        val_set,
+        seed=job.seed,
+        workers=machine.workers,
+        scored_detections=scored_limit,
+    )
+    recorder = Recorder(task, folder, settings)
+    fit(task, recorder, machine, passes, CheckpointIO(checkpoint), path)
+    _report_once(folder, recorder.history, model)
 
 
-def _load_data(job: Job) -> tuple[DetectionDataset, DetectionDataset]:
-    layout = find_layout(job.data)
+def _load_data(job: Job, layout: Layout, version: int) -> tuple[DetectionDataset, DetectionDataset]:
     _say_once(f"Found {layout}.")
-    train_set, val_set = layout.load_for_training(job.train_split, job.val_split)
+    train_set, val_set = layout.load_for_training(job.train_split, job.val_split, version)
     if not train_set.classes:
         raise UserError(f"{job.data} names no classes, so there is nothing to learn.")
+    train_set.require_objects()
     train_set.with_masks = parse_name(job.model).family == "mask_rcnn"
     if train_set.with_masks:
         train_set.require_masks(job.model)
@@ -124,47 +133,49 @@ def _load_data(job: Job) -> tuple[DetectionDataset, DetectionDataset]:
     )
     for problem in dict.fromkeys([*train_set.problems(), *val_set.notes]):
         _say_once(problem)
+    train_set.check_headers()
+    val_set.check_headers()
     if shared := val_set.count_shared_images(train_set):
         _say_once(f"Validation images that are also trained on, which inflates the AP: {shared:,}.")
     if unknown := unknown_classes(train_set.classes, val_set):
         _say_once(f"Classes that only the validation set has: {', '.join(unknown)}.")
-    train_set.check_headers()
-    val_set.check_headers()
+    if not val_set.trained_on.any():
+        _say_once("The validation set has no objects, so its AP is 0, and the last epoch is best.")
     return train_set, val_set
 
 
-def _initial_model(job: Job, classes: list[str], recipe: Recipe, resuming: bool) -> nn.Module:
-    options = {"freeze_backbone": False, **job.options} if job.from_scratch else job.options
-    card = ModelCard(job.model, classes, recipe.image_size, options)
-    torch.manual_seed(job.seed)
+def _detection_limits(
+    job: Job, train_set: DetectionDataset, val_set: DetectionDataset, version: int
+) -> tuple[int | None, int]:
+    """Return the model's limit, and that of validation, which is the one that `eval` takes."""
+    if version == 1:  # Its earlier epochs were scored by COCO's rule.
+        return job.max_detections, crowding.COCO_LIMIT
+    in_val = crowding.most_objects(val_set)
+    in_any = max(in_val, crowding.most_objects(train_set))
+    limit = job.max_detections or crowding.limit_for(in_any)
+    if note := crowding.describe(in_any, limit or crowding.COCO_LIMIT):
+        _say_once(note)
+    return limit, job.max_detections or crowding.limit_for(in_val) or crowding.COCO_LIMIT
+
+
+def _initial_model(job: Job, card: ModelCard) -> nn.Module:
     if job.weights:
         return start.from_detector(card, job.weights)
-    return card.build() if resuming or job.from_scratch else start.from_imagenet(card)
+    return card.build() if job.from_scratch else start.from_imagenet(card)
 
 
-def _fit(
-    task: DetectionTask, recorder: Recorder, machine: Machine, passes: int, checkpoint: Path | None
-) -> lightning.Trainer:
-    # Lightning's notes and advice are about code, which the user of a command has not written.
-    for logger in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(logger).setLevel(logging.WARNING)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PossibleUserWarning)
-        warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
-        # DDP also compares the strides of axes of length 1, which mean nothing.
-        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-        placement = machine.trainer_arguments()
-        placement["plugins"].append(SafeCheckpointIO())
-        trainer = lightning.Trainer(
-            **placement,
-            max_epochs=task.recipe.epochs,
-            accumulate_grad_batches=passes,
-            callbacks=[recorder],
-            use_distributed_sampler=False,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
+def _seen_images(
+    job: Job, layout: Layout, train_set: DetectionDataset, val_set: DetectionDataset, version: int
+) -> SeenImages:
+    """Return the images that this run trains on, and that the weights which it starts from were."""
+    seen = SeenImages.of(layout, train_set, val_set, version)
+    start = recall(job.weights, layout) if job.weights and job.weights.exists() else None
+    if start is None or start.seen is None:
+        return seen
+    if shared := start.seen.among(val_set).sum():
+        were = "may have been" if start.doubt else "were"
+        _say_once(
+            f"Validation images that the starting weights {were} trained on, which inflates the "
+            f"AP: {shared:,}."
         )
-        trainer.fit(task, ckpt_path=checkpoint)
-    return trainer
+    return seen if start.doubt else seen.after(start.seen, val_set)

@@ -4,13 +4,23 @@ import json
 
 import numpy as np
 import pytest
+from faster_coco_eval import COCOeval_faster
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from tests.models.data.test_coco import ID_SCHEMES, renumber
-from tests.models.samples import coco_document, real_data, unihead, write_coco
+from tests.models.samples import (
+    HEIGHT,
+    OBJECTS,
+    WIDTH,
+    coco_document,
+    real_data,
+    unihead,
+    write_coco,
+)
 from unihead_models.data import load_dataset
+from unihead_models.data.masks import to_rle
 from unihead_models.evaluation.results import read_results, write_results
 
 FIGURES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
@@ -21,6 +31,14 @@ def perfect(document):
         {key: entry[key] for key in ("image_id", "category_id", "bbox")} | {"score": 0.9}
         for entry in document["annotations"]
     ]
+
+
+def oracle_figures(truth, results, kind):
+    oracle = COCOeval(truth, truth.loadRes(results), kind)
+    oracle.evaluate()
+    oracle.accumulate()
+    oracle.summarize()
+    return oracle.stats
 
 
 @pytest.fixture
@@ -57,13 +75,10 @@ def test_real_annotations_score_as_in_pycocotools(score, kind):
         results.append(result)
     figures = score(root, results)
 
-    oracle = COCOeval(truth, truth.loadRes(results), kind)
-    oracle.evaluate()
-    oracle.accumulate()
-    oracle.summarize()
-    assert 0.2 < oracle.stats[0] < 0.9
+    expected = oracle_figures(truth, results, kind)
+    assert 0.2 < expected[0] < 0.9
     prefix = "mask_" if kind == "segm" else ""
-    assert [figures[prefix + name] for name in FIGURES] == pytest.approx(oracle.stats, abs=1e-9)
+    assert [figures[prefix + name] for name in FIGURES] == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize("ids", ["from zero", "repeated", "missing"])
@@ -150,6 +165,67 @@ def test_results_never_replace_annotations(tmp_path, score):
     annotations = write_coco(tmp_path) / "annotations" / "instances_val.json"
     assert "is not a results file" in score(tmp_path, [], "--results", annotations)
     assert json.loads(annotations.read_text()) == coco_document()
+
+
+def test_results_never_replace_another_tools_list(tmp_path, score):
+    (tasks := tmp_path / "tasks.txt").write_text('[{"id": 1, "annotations": []}]')
+    assert "is not a results file" in score(write_coco(tmp_path), [], "--results", tasks)
+    for results in ([], perfect(coco_document()), []):
+        assert "AP" in score(tmp_path, results, "--results", tmp_path / "again.txt")
+
+
+def test_results_with_boxes_and_masks_score_as_in_pycocotools(tmp_path, score):
+    document = coco_document()
+    truth = COCO(write_coco(tmp_path) / "annotations" / "instances_val.json")
+    results = [
+        result | {"segmentation": to_rle(entry["segmentation"], (WIDTH, HEIGHT))}
+        for result, entry in zip(perfect(document), document["annotations"], strict=True)
+    ]
+    # A mistake whose mask is small, and whose box is of medium size.
+    sliver = to_rle([[0, 0, 60, 40, 60, 44]], (WIDTH, HEIGHT))
+    results.append(results[0] | {"bbox": [0, 0, 60, 44], "segmentation": sliver, "score": 1})
+    for with_boxes in (True, False):
+        given = [{k: v for k, v in r.items() if with_boxes or k != "bbox"} for r in results]
+        figures = score(tmp_path, given, "--results", file := tmp_path / "again.txt")
+        for kind, prefix in (("bbox", ""), ("segm", "mask_")):
+            ours = [figures[prefix + name] for name in FIGURES]
+            expected = oracle_figures(truth, str(file), kind)
+            assert [-1 if figure is None else figure for figure in ours] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("ids", "expected"), [([2, 10], 1), ([10, 2], 0.5), (["b", "a"], 0.5)])
+def test_tied_scores_rank_by_image_id(tmp_path, score, ids, expected):
+    document = coco_document([OBJECTS[1], []])
+    for entry, image_id in zip(document["images"], ids, strict=True):
+        entry["id"] = image_id
+    document["annotations"][0]["image_id"] = ids[0]
+    results = [perfect(document)[0] | {"image_id": image_id} for image_id in ids]
+    assert score(write_coco(tmp_path, document), results)["AP"] == pytest.approx(expected)
+
+
+def test_a_crowded_scene_is_scored_in_full(tmp_path, score):
+    corners = [(4 * (n % 15), 4 * (n // 15)) for n in range(150)]
+    document = coco_document([[(0, [x, y, x + 3, y + 3]) for x, y in corners]])
+    figures = score(write_coco(tmp_path, document), perfect(document))
+    assert (figures["AP"], figures["AR300"], figures["AR100"]) == pytest.approx((1, 1, 2 / 3))
+    for limit in (100, 30):
+        figures = score(tmp_path, perfect(document), "--max-detections", limit)
+        assert figures["AP"] == pytest.approx(limit / 150, abs=0.01)
+        assert figures["max_detections"] == limit
+
+
+def test_memory_does_not_follow_images_times_classes(monkeypatch, tmp_path, score):
+    cells, evaluate = [], COCOeval_faster.evaluate
+
+    def count_cells(evaluator):
+        cells.append(len(evaluator.params.imgIds) * len(evaluator.params.catIds))
+        evaluate(evaluator)
+
+    monkeypatch.setattr(COCOeval_faster, "evaluate", count_cells)
+    objects = [[(label, [4, 4, 20, 20])] for label in range(30)]
+    document = coco_document(objects, [f"class {label}" for label in range(50)])
+    data = write_coco(tmp_path, document, ["val"], objects)
+    assert (score(data, perfect(document))["AP"], sum(cells)) == (pytest.approx(1), 30)
 
 
 def test_odd_names_stay_text_in_tables_and_plots(tmp_path, capsys):

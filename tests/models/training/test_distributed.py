@@ -1,8 +1,10 @@
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -22,16 +24,18 @@ from unihead_models import predict
 from unihead_models.data import load_dataset
 from unihead_models.data.loading import SimilarShapeSampler
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+ON_THIS_MACHINE = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
+
 
 def torchrun(*arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     return subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *launcher, "-m", *map(str, arguments)],
-        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback},
+        env=os.environ | ON_THIS_MACHINE,
         capture_output=True,
         text=True,
         timeout=600,
@@ -80,3 +84,25 @@ def test_one_processs_bad_image_stops_both(tmp_path, out):
     assert result.returncode != 0
     assert f"Error: Cannot read the image {image}" in result.stderr
     assert "Connection closed" not in result.stderr
+
+
+def test_sigterm_to_both_processes_while_the_first_writes_weights(data, out):
+    script = tiny_training(data, out, "--device", "cpu", "--processes", 2, "--epochs", 50)
+    with subprocess.Popen(
+        [sys.executable, "-m", "unihead_models", *script],
+        env=os.environ | ON_THIS_MACHINE | {"MASTER_ADDR": "127.0.0.1"},
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as first:
+        while first.poll() is None and not any(out.glob("*.safetensors*")):
+            time.sleep(0.002)
+        os.killpg(first.pid, signal.SIGTERM)
+        try:
+            errors = first.communicate(timeout=60)[1]
+        except subprocess.TimeoutExpired:
+            os.killpg(first.pid, signal.SIGKILL)
+            raise
+    assert (errors.count("Stopped"), "Traceback" in errors) == (1, False), errors
+    assert first.returncode == 130
+    assert (out / "resume.ckpt").exists()

@@ -15,8 +15,8 @@ from tests.models.samples import status_of, tiny_training, unihead
 from tests.models.training.runs import assert_same_run, read_log
 from unihead_models import load
 from unihead_models.errors import UserError
+from unihead_models.training.checkpoint import read_own
 from unihead_models.training.recipe import Recipe
-from unihead_models.training.run_folder import SafeCheckpointIO
 
 
 def is_writing_second_checkpoint(run):
@@ -92,6 +92,6 @@ class Touch:
 
 def test_a_checkpoint_cannot_run_code(tmp_path):
     torch.save({"state_dict": Touch(tmp_path / "ran")}, tmp_path / "resume.ckpt")
-    with pytest.raises(UserError, match="more than tensors"):
-        SafeCheckpointIO().load_checkpoint(tmp_path / "resume.ckpt", weights_only=False)
+    with pytest.raises(UserError, match="not a checkpoint of plain tensors"):
+        read_own(tmp_path / "resume.ckpt", {})
     assert not (tmp_path / "ran").exists()

@@ -94,9 +94,9 @@ def test_overwriting_keeps_the_weights_that_it_starts_from(
     shutil.copytree(finished, out, ignore=shutil.ignore_patterns("*.ckpt"))
     monkeypatch.setattr(Recorder, "on_train_epoch_start", stop)
     command = [word for word in tiny_training(data, out) if word != "--from-scratch"]
-    handler = signal.getsignal(signal.SIGINT)  # Lightning ignores any second Ctrl-C.
+    handler = signal.getsignal(signal.SIGINT)
     outcome = unihead(capsys, *command, "--weights", out, "--overwrite")
-    signal.signal(signal.SIGINT, handler)
+    assert signal.getsignal(signal.SIGINT) == handler
     assert "Without --overwrite, the same command resumes" in outcome.err
     assert "also trained on" not in outcome.err
     assert sorted(file.name for file in out.iterdir()) == ["best.safetensors", "settings.json"]

@@ -1,0 +1,120 @@
+"""`settings.json`: what a run was started with, and so what makes a command the same run."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from unihead_models.data import DataOptions, DetectionDataset, Layout, find_layout
+from unihead_models.errors import UserError
+from unihead_models.files import read_json
+from unihead_models.training.job import Job
+from unihead_models.training.recipe import Recipe
+from unihead_models.weights import weights_file
+
+SETTINGS = "settings.json"
+SETTINGS_VERSION = 2
+Settings = dict[str, Any]
+
+# These may change when a run resumes. The data is known by its fingerprints instead.
+_FREE = ("data", "reading", "machine", "accumulate", "start_sha256")
+# What a user sets, and how. The other settings follow from these.
+_CAUSES = {
+    "model": "MODEL",
+    "options": "--option",
+    "start": "--weights or --from-scratch",
+    "classes": "--data",
+    "train_set": "other images or labels",
+    "val_set": "other images or labels",
+    "seed": "--seed",
+    "image_size": "--image-size",
+}
+# These have defaults that follow from the others, so they are causes only if they were given.
+_OPTIONAL_CAUSES = {
+    "epochs": "--epochs",
+    "batch_size": "--batch-size",
+    "learning_rate": "--lr",
+    "max_detections": "--max-detections",
+}
+
+
+def settings_of(
+    job: Job, train_set: DetectionDataset, val_set: DetectionDataset, recipe: Recipe, version: int
+) -> Settings:
+    """Return the settings of a run, in a format version."""
+    images = job.reading.images
+    return {
+        **({"format_version": version} if version > 1 else {}),
+        "model": job.model,
+        "options": job.options,
+        "start": "scratch" if job.from_scratch else str(job.weights or "ImageNet backbone"),
+        "start_sha256": _checksum(job.weights),
+        "data": str(job.data.resolve()),
+        "reading": asdict(job.reading) | {"images": images and str(images.resolve())},
+        "classes": train_set.classes,
+        "train_set": train_set.fingerprint(version),
+        "val_set": val_set.fingerprint(version),
+        "seed": job.seed,
+        **asdict(recipe),
+    }
+
+
+def _checksum(run_or_weights: Path | None) -> str | None:
+    with suppress(UserError, OSError):  # It is not needed to resume, and is reported otherwise.
+        if run_or_weights:
+            return hashlib.sha256(weights_file(run_or_weights).read_bytes()).hexdigest()
+    return None
+
+
+def settings_beside(run_or_weights: Path) -> Settings:
+    """Return the settings of a run, or of the run that holds a weights file, if it has any."""
+    folder = run_or_weights if run_or_weights.is_dir() else run_or_weights.parent
+    with suppress(UserError):
+        if isinstance(settings := read_json(folder / SETTINGS), dict):
+            return settings
+    return {}
+
+
+def version_of(settings: Settings) -> int:
+    """Return the format version. The first did not state it."""
+    return settings.get("format_version", 1)
+
+
+def layout_of(settings: Settings) -> Layout | None:
+    """Find a run's data set, if it is still where it was."""
+    with suppress(UserError, OSError, KeyError, TypeError):
+        reading = dict(settings.get("reading", {}))
+        if reading.get("images"):
+            reading["images"] = Path(reading["images"])
+        return find_layout(Path(settings["data"]), DataOptions(**reading))
+    return None
+
+
+def differences(stored: Settings, asked: Settings, given: Collection[str] = ()) -> list[str]:
+    """Return the keys that make `asked` another run: the causes alone, where any is known.
+
+    `given` are the keys whose values the user chose.
+    """
+    keys = [
+        key
+        for key, value in json.loads(json.dumps(asked)).items()
+        if key not in _FREE and stored.get(key) != value
+    ]
+    if (
+        "start" in keys
+        and Path(str(stored.get("start"))).resolve() == Path(asked["start"]).resolve()
+    ):
+        keys.remove("start")
+    optional = [key for key in keys if key in _OPTIONAL_CAUSES]
+    causes = [key for key in keys if key in _CAUSES or (key in optional and key in given)]
+    return causes or optional[:1] or keys
+
+
+def describe(key: str, stored: Settings, asked: Settings) -> str:
+    """Say how one setting differs, and what sets it."""
+    cause = (_CAUSES | _OPTIONAL_CAUSES).get(key)
+    old, new = (json.dumps(s.get(key), ensure_ascii=False)[:200] for s in (stored, asked))
+    return f"its {key} is {old}, not {new}" + (f" ({cause})" if cause else "")
