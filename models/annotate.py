@@ -1,6 +1,7 @@
 """`unihead predict`: image files in, annotated pictures and one JSON file out."""
 
 import os
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,42 +9,60 @@ from typing import Any
 from PIL import Image
 from torch import nn
 
+from unihead_models.card import card_of
 from unihead_models.data.folders import list_files
 from unihead_models.data.images import IMAGE_SUFFIXES, read_image
 from unihead_models.data.masks import decode_mask
-from unihead_models.drawing import draw_objects, save_image
+from unihead_models.drawing import draw_objects
 from unihead_models.errors import UserError
-from unihead_models.files import write_json
 from unihead_models.inference import Detections, predict
+from unihead_models.locking import exclusive_use
+from unihead_models.predictions import DetectionsFile, is_our_picture, save_picture
+from unihead_models.signals import handling
 from unihead_models.terminal import progress_bar, say
 
-DETECTIONS_FILE = "detections.json"
 
-
-def annotate_files(model: nn.Module, inputs: Sequence[Path], out: Path, threshold: float) -> None:
+def annotate_files(
+    model: nn.Module,
+    inputs: Sequence[Path],
+    out: Path,
+    threshold: float,
+    max_detections: int | None = None,
+) -> None:
     """Detect objects in image files and folders. A bad image is reported once the rest are done."""
     pictures = _picture_paths(_image_files(inputs, out), out)
-    records: list[dict[str, Any]] = []
-    failures = 0
-    if not (out / DETECTIONS_FILE).exists():
-        write_json(out / DETECTIONS_FILE, [])  # Even a stopped call marks its pictures as ours.
-    with progress_bar() as progress:
-        for file in progress.track(pictures, description="Detecting"):
-            try:
-                image = read_image(file)
-            except UserError as error:
-                say(f"Skipped: {error}")
-                failures += 1
-                continue
-            found = predict(model, image, threshold)
-            save_image(_draw(image, found), pictures[file])
-            size = {"width": image.width, "height": image.height}
-            records.append({"file": str(file), **size, "detections": _as_json(found)})
-    write_json(out / DETECTIONS_FILE, records)
-    objects = sum(len(record["detections"]) for record in records)
-    say(f"Found {objects:,} objects in {len(records):,} images. Wrote {out / DETECTIONS_FILE}.")
+    failures = cut_short = 0
+    with exclusive_use(out), handling(signal.SIGTERM, signal.default_int_handler):
+        results = DetectionsFile(out)
+        try:
+            with progress_bar() as progress:
+                for file in progress.track(pictures, description="Detecting"):
+                    try:
+                        image = read_image(file, pixel_range=card_of(model).pixel_range)
+                    except UserError as error:
+                        say(f"Skipped: {error}")
+                        failures += 1
+                        continue
+                    found = predict(model, image, threshold, max_detections=max_detections)
+                    cut_short += found.is_cut_short
+                    size = {"width": image.width, "height": image.height}
+                    results.add({"file": str(file), **size, "detections": _as_json(found)})
+                    save_picture(_draw(image, found), pictures[file])
+        finally:
+            results.write()
+            _summarise(results, len(pictures), cut_short)
     if failures:
         raise UserError(f"{failures:,} of {len(pictures):,} images could not be read.")
+
+
+def _summarise(results: DetectionsFile, images: int, cut_short: int) -> None:
+    objects, done = sum(len(r["detections"]) for r in results.records), len(results.records)
+    share = f"{done:,}" if done == images else f"{done:,} of {images:,}"
+    say(f"Found {objects:,} objects in {share} images. Wrote {results.path}.")
+    if results.earlier:
+        say(f"It also keeps the records of {len(results.earlier):,} images from earlier calls.")
+    if cut_short:
+        say(f"Images that may hold more objects: {cut_short:,}. Raise --max-detections.")
 
 
 def _image_files(inputs: Sequence[Path], out: Path) -> list[Path]:
@@ -79,9 +98,8 @@ def _picture_paths(files: Sequence[Path], out: Path) -> dict[Path, Path]:
             picture = picture.with_name(f"{picture.name}.jpg")
         pictures[file] = picture
     originals = {place.resolve() for place in places}
-    used_before = (out / DETECTIONS_FILE).exists()
     for picture in pictures.values():
-        if picture.resolve() in originals or (not used_before and picture.exists()):
+        if picture.resolve() in originals or (picture.exists() and not is_our_picture(picture)):
             raise UserError(
                 f"Writing to {out} would overwrite the image {picture}. Use another folder."
             )

@@ -48,13 +48,18 @@ def draw_objects(
 
 def save_image(image: Image.Image, path: Path) -> None:
     """Write a picture in the format that its suffix names."""
+    write_bytes(path, encode_image(image, path))
+
+
+def encode_image(image: Image.Image, path: Path) -> bytes:
+    """Return a picture in the format that the suffix of `path` names."""
     contents = io.BytesIO()
     try:
         image_format = Image.registered_extensions()[path.suffix.lower()]
         image.save(contents, image_format, **({"quality": 92} if image_format == "JPEG" else {}))
     except (KeyError, OSError, ValueError) as error:  # Pillow cannot write RGB in that format.
         raise UserError(f"Cannot write {path}: use a suffix such as .png or .jpg.") from error
-    write_bytes(path, contents.getbuffer())
+    return contents.getvalue()
 
 
 @cache

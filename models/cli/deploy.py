@@ -1,6 +1,8 @@
 """`unihead predict` and `unihead export`."""
 
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,11 +11,11 @@ from typer import Argument, Option
 from unihead_models.cli.parameters import (
     Device,
     ImageSize,
+    MaxDetections,
     ModelOptions,
     ReleasedModel,
     Run,
     open_model,
-    settings_of,
 )
 from unihead_models.errors import UserError
 
@@ -25,6 +27,7 @@ def predict(
     ],
     out: Annotated[Path, Option(help="The folder for the pictures and detections.json.")],
     threshold: Annotated[float, Option(min=0, max=1, help="The lowest score to keep.")] = 0.3,
+    max_detections: MaxDetections = None,
     model: ReleasedModel = None,
     option: ModelOptions = None,
     image_size: ImageSize = None,
@@ -33,7 +36,10 @@ def predict(
     """Detect objects in images, and write annotated copies and JSON."""
     from unihead_models.annotate import annotate_files
 
-    annotate_files(open_model(run, model, option, image_size, device), images, out, threshold)
+    if not 0 <= threshold <= 1:  # NaN passes the option's own limits.
+        raise UserError(f"--threshold must be from 0 to 1, and is {threshold}.")
+    detector = open_model(run, model, option, image_size, device)
+    annotate_files(detector, images, out, threshold, max_detections)
 
 
 def export(
@@ -42,18 +48,23 @@ def export(
     image: Annotated[
         Path | None, Option(help="The picture to check on. By default, one of the run's own.")
     ] = None,
+    max_detections: MaxDetections = None,
     model: ReleasedModel = None,
     option: ModelOptions = None,
     image_size: ImageSize = None,
 ) -> None:
     """Write an ONNX file, post-processing included, and check it against PyTorch."""
-    from unihead_models.data import load_dataset
+    from unihead_models.card import card_of
     from unihead_models.data.images import read_image
     from unihead_models.export import export_onnx
+    from unihead_models.training.settings import layout_of, settings_beside
 
     detector = open_model(run, model, option, image_size)
-    sample = read_image(image) if image else None
-    if sample is None and (data := settings_of(run).get("data")):
-        with suppress(UserError, OSError):  # The data may have moved since.
-            sample = read_image(load_dataset(str(data), "val").files[0])
+    if max_detections:
+        detector = replace(card_of(detector), max_detections=max_detections).attach(detector)
+    read = partial(read_image, pixel_range=card_of(detector).pixel_range)
+    sample = read(image) if image else None
+    if sample is None and (layout := layout_of(settings_beside(run))):
+        with suppress(UserError, OSError):  # The data may have changed since.
+            sample = read(layout.load("val").files[0])
     export_onnx(detector, file, sample)

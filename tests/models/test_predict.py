@@ -1,4 +1,6 @@
 import json
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +20,8 @@ from tests.models.samples import (
     write_coco,
     write_images,
 )
-from unihead_models import predict
+from unihead_models import annotate, predict, predictions
+from unihead_models.data.images import IMAGE_SUFFIXES, read_image
 from unihead_models.data.masks import decode_mask
 from unihead_models.drawing import draw_objects
 from unihead_models.errors import UserError
@@ -115,6 +118,74 @@ def test_other_peoples_images_are_never_replaced(capsys, tmp_path, weights):
     outcome = unihead(capsys, "predict", weights, tmp_path / "new", "--out", tmp_path / "old")
     assert "would overwrite the image" in outcome.err
     assert Image.open(tmp_path / "old" / "im0.png").tobytes() == picture(OBJECTS[0]).tobytes()
+
+
+def recorded(out):
+    return [Path(r["file"]).name for r in json.loads((out / "detections.json").read_text())]
+
+
+def test_only_our_own_untouched_pictures_are_replaced(capsys, tmp_path, weights):
+    write_images(new := tmp_path / "new", OBJECTS[:3])
+    write_images(out := tmp_path / "photos", OBJECTS[3:4])
+
+    def run(name):
+        return unihead(capsys, "predict", weights, new / name, "--out", out)
+
+    assert [run(name).status for name in ("im1.png", "im2.png", "im1.png")] == [0, 0, 0]
+    assert recorded(out) == ["im1.png", "im2.png"]
+    Image.open(out / "im2.png").rotate(180).save(out / "im2.png")
+    assert all("would overwrite the image" in run(name).err for name in ("im0.png", "im2.png"))
+
+
+@pytest.mark.parametrize("suffix", IMAGE_SUFFIXES)
+def test_our_pictures_are_known_and_readable_in_every_format(tmp_path, suffix):
+    predictions.save_picture(picture(), path := tmp_path / f"a{suffix}")
+    assert (predictions.is_our_picture(path), read_image(path).size) == (True, (WIDTH, HEIGHT))
+
+
+def test_someone_elses_detections_file_is_left_alone(capsys, tmp_path, weights):
+    write_images(tmp_path / "in", OBJECTS[:1])
+    (tmp_path / "detections.json").write_text(text := '[{"image_id": 1}]')
+    outcome = unihead(capsys, "predict", weights, tmp_path / "in", "--out", tmp_path)
+    assert (outcome.status, (tmp_path / "detections.json").read_text()) == (1, text)
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, OSError, signal.SIGTERM])
+def test_a_stopped_call_keeps_its_detections(monkeypatch, capsys, tmp_path, weights, stop):
+    def save_or_stop(image, path):
+        if path.name == "im2.png":
+            raise signal.raise_signal(stop) if stop is signal.SIGTERM else stop
+
+    monkeypatch.setattr(annotate, "save_picture", save_or_stop)
+    write_images(tmp_path / "in")
+    assert unihead(capsys, "predict", weights, tmp_path / "in", "--out", tmp_path / "out").status
+    assert recorded(tmp_path / "out") == ["im0.png", "im1.png", "im2.png"]
+
+
+def test_detections_are_written_along_the_way(monkeypatch, tmp_path):
+    monkeypatch.setattr(predictions, "_SECONDS_BETWEEN_WRITES", -1)
+    predictions.DetectionsFile(tmp_path).add({"file": "a.png", "detections": []})
+    assert recorded(tmp_path) == ["a.png"]
+
+
+@pytest.mark.parametrize("name", ["gfl_test_resnet", "faster_rcnn_test_resnet"])
+def test_a_low_threshold_is_honoured(name):
+    model = ModelCard(name, [str(n) for n in range(50)], (HEIGHT, WIDTH)).build().eval()
+    scores = predict(model, picture(OBJECTS[0]), threshold=0.005).scores
+    assert 0.005 <= scores.min() < 0.05
+
+
+def test_an_image_that_fills_the_limit_gets_a_higher_one(capsys, tmp_path, weights):
+    picture(size=(256, 192)).save(image := tmp_path / "crowd.png")
+
+    def found(*more):
+        command = ["predict", weights, image, "--out", tmp_path / "out", "--image-size", 128, 192]
+        notes = unihead(capsys, *command, "--threshold", 0.2, *more).err
+        (record,) = json.loads((tmp_path / "out" / "detections.json").read_text())
+        return len(record["detections"]), "--max-detections" in notes
+
+    assert found("--max-detections", 100) == (100, True)
+    assert found() == found("--max-detections", 5000) > (100, True)
 
 
 def test_a_black_and_white_scan(capsys, tmp_path, weights):
