@@ -10,7 +10,8 @@ from unihead_models.data.folders import list_files, subfolders
 from unihead_models.data.images import IMAGE_SUFFIXES
 from unihead_models.data.options import DataOptions
 from unihead_models.data.places import SPLIT_NAME, Places, split_in
-from unihead_models.data.splits import WHOLE, Layout, Reader
+from unihead_models.data.splits import WHOLE, Layout
+from unihead_models.data.survey import Reader
 from unihead_models.data.voc import VocPart, holds_voc, split_lists, voc_readers
 from unihead_models.errors import UserError
 

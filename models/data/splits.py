@@ -1,7 +1,6 @@
 """Choosing among a data set's splits."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,17 +8,13 @@ from pathlib import Path
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.fifth import hold_out_fifth
 from unihead_models.data.options import DataOptions
-from unihead_models.data.records import Split
-from unihead_models.data.survey import Survey
+from unihead_models.data.survey import Reader, Survey
 from unihead_models.errors import UserError
 from unihead_models.files import no_garbage_collection
 
 WHOLE = "all"  # The one split of a data set that names none.
-REST = "four fifths of "  # Begins the name of what is left of a split after holding out.
 _VALIDATION_NAMES = ("val", "valid", "validation")
 _TRAINING_NAMES = ("train", "training")
-
-Reader = Callable[[DataOptions], Split]
 
 
 @dataclass(frozen=True)
@@ -87,7 +82,7 @@ class Layout:
             return self.load(source), self.load(val_split or "val")
         rest, fifth = hold_out_fifth(self._survey.read(source), version)
         return (
-            DetectionDataset(rest, REST + source, source, "rest"),
+            DetectionDataset(rest, f"four fifths of {source}", source, "rest"),
             DetectionDataset(fifth, f"a fixed fifth held out of {source}", source, "fifth"),
         )
 

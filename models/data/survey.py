@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, partial
 from typing import TypeVar
 
 import numpy as np
 
 from unihead_models.data.contrast import Levels, PixelRange, levels_of, range_of
 from unihead_models.data.images import read_header, read_values
-from unihead_models.data.options import DataOptions, Orientation
+from unihead_models.data.options import DataOptions
 from unihead_models.data.orientation import infer_orientation, orient
 from unihead_models.data.records import LabelledImage, Split
 from unihead_models.errors import UserError
@@ -19,6 +19,7 @@ from unihead_models.errors import UserError
 _THREADS, _CHUNK = 8, 256  # They hide the latency of network storage.
 _MEASURED_PIXELS, _FEWEST_MEASURED = 200_000_000, 32
 
+Reader = Callable[[DataOptions], Split]
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -26,36 +27,31 @@ _Result = TypeVar("_Result")
 class Survey:
     """Reads a data set's splits, with one orientation and one pixel range for them all."""
 
-    def __init__(
-        self, readers: Mapping[str, Callable[[DataOptions], Split]], options: DataOptions
-    ) -> None:
+    def __init__(self, readers: Mapping[str, Reader], options: DataOptions) -> None:
         self._readers, self._options = readers, options
+        self._orientation = (options.orientation, "your choice") if options.orientation else None
+        self._pixel_range: PixelRange | None = None
 
     def read(self, name: str) -> Split:
         """Read a split. The others are read too only if it needs a rule that they share."""
         split = _with_headers(self._readers[name](self._options))
         headers = [image.header for image in split.images if image.header]
+        everything = cache(partial(self._everything, self._readers[name], split))
         if any(header.rotation != 1 for header in headers):
+            self._orientation = self._orientation or infer_orientation(everything())
             split = orient(split, *self._orientation)
-        if any(header.deep for header in headers) and (span := self._pixel_range):
-            note = f"Images of more than 8 bits span {span[0]:g} to {span[1]:g}."
-            split = replace(split, pixel_range=span, notes=(*split.notes, note))
+        if any(header.deep for header in headers):
+            self._pixel_range = span = self._pixel_range or _measure_range(everything())
+            if span:
+                note = f"Images of more than 8 bits span {span[0]:g} to {span[1]:g}."
+                split = replace(split, pixel_range=span, notes=(*split.notes, note))
         return split
 
-    @cached_property
-    def _orientation(self) -> tuple[Orientation, str]:
-        chosen = self._options.orientation
-        return (chosen, "your choice") if chosen else infer_orientation(self._everything())
-
-    @cached_property
-    def _pixel_range(self) -> PixelRange | None:
-        return _measure_range(self._everything())
-
-    def _everything(self) -> list[Split]:
+    def _everything(self, used: Reader, its_split: Split) -> list[Split]:
         splits = []
         for read in dict.fromkeys(self._readers.values()):
             with suppress(UserError):  # A broken split is reported when it is loaded itself.
-                splits.append(_with_headers(read(self._options)))
+                splits.append(its_split if read == used else _with_headers(read(self._options)))
         return splits
 
 

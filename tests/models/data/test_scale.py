@@ -8,11 +8,13 @@ import re
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from PIL import ExifTags, Image
 
 from tests.models.samples import HEIGHT, OBJECTS, WIDTH, picture, voc_xml
-from unihead_models.data import find_layout, load_dataset
+from unihead_models.data import find_layout, load_dataset, survey
 from unihead_models.data.loading import SimilarShapeSampler
 
 
@@ -77,6 +79,17 @@ def test_ten_times_the_images_take_ten_times_the_work(tmp_path, write):
             get_ready(root)
         calls.append(sum(entry.callcount for entry in profile.getstats()))
     assert calls[1] <= 10 * calls[0]
+
+
+def test_each_header_is_read_once_though_the_splits_share_a_rule(monkeypatch, tmp_path):
+    write_large_coco(tmp_path, 10, 10)
+    turned, exif = tmp_path / "train" / "im3.jpg", Image.Exif()
+    exif[ExifTags.Base.Orientation] = 3
+    turned.unlink()
+    picture().save(turned, exif=exif)
+    monkeypatch.setattr(survey, "read_header", spy := Mock(wraps=survey.read_header))
+    assert "EXIF rotation: 1," in load_dataset(tmp_path, "train").notes[-1]
+    assert spy.call_count == 10
 
 
 def private_bytes():
