@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from unihead_models.data.contrast import RANGE_OF_THE_TYPE
 from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.factory import create_model
@@ -15,6 +16,11 @@ from unihead_models.seen import SeenImages
 
 FORMAT_VERSION = 2
 PAPER_IMAGE_SIZE = (800, 1333)
+_IMPLIED_BY_VERSION_1: dict[str, Any] = {
+    "max_detections": None,
+    "pixel_range": RANGE_OF_THE_TYPE,
+    "trained_on": None,
+}
 
 
 @dataclass(frozen=True)
@@ -66,8 +72,8 @@ class ModelCard:
             if version <= FORMAT_VERSION:
                 short, long = map(int, json.loads(header["image_size"]))
                 limit, pixels, seen = (
-                    json.loads(header[key]) if version > 1 else None
-                    for key in ("max_detections", "pixel_range", "trained_on")
+                    json.loads(header[key]) if version > 1 else implied
+                    for key, implied in _IMPLIED_BY_VERSION_1.items()
                 )
                 return cls(
                     header["model"],

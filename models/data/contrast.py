@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 PixelRange = tuple[float, float]
+# Stands for 0 to 1 in floats and 0 to 65535 in integers, as weights of format version 1 learnt.
+RANGE_OF_THE_TYPE: PixelRange = (0.0, 0.0)
 
 _STRAY_SHARE = 0.001  # of an image's pixels at each end, which may be dead or hot
 _FILL_VALUES = (-32768, -9999, 0, 65535)  # for borders, and where nothing was measured
@@ -47,6 +49,8 @@ def range_of(images: Sequence[Levels]) -> PixelRange:
 
 def to_8_bits(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
     """Scale from `pixel_range`, or without one from the image's own. NaN becomes black."""
+    if pixel_range == RANGE_OF_THE_TYPE:
+        pixel_range = 0.0, 1.0 if values.dtype.kind == "f" else 65535.0
     black, white = pixel_range or range_of([levels_of(values)])
     exact = values.astype(np.result_type(values.dtype, np.float32))
     scaled = (exact.clip(black, white) - black) * (255 / (white - black))

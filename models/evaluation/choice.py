@@ -38,6 +38,12 @@ def images_for_weights(
     if trained.doubt:
         say(f"{trained.doubt} If they were trained on other data, name a --split to score whole.")
     if not is_trained.any():
+        if not (is_named or include_trained) and _hides_trained_images(dataset, layout, seen):
+            raise UserError(
+                f"The weights were trained on some images of {dataset.name}. The files have been "
+                "saved again since, so those cannot be told apart. Name another --split, or pass "
+                "--include-trained."
+            )
         return dataset
 
     counts = f"{is_trained.sum():,} of the {len(dataset):,} images of {dataset.name}"
@@ -53,6 +59,14 @@ def images_for_weights(
         )
     say(f"The weights were trained on {counts}. Those are left out, unless --include-trained.")
     return dataset.subset(np.flatnonzero(~is_trained), f"{dataset.name}, less the training images")
+
+
+def _hides_trained_images(dataset: DetectionDataset, layout: Layout, seen: SeenImages) -> bool:
+    """Tell whether this is a run's tainted validation set, in which no file is known any more."""
+    is_own = dataset.source == (seen.val_split or seen.train_split)
+    if seen.val_fingerprint or not (is_own and seen.came_from(layout)):
+        return False
+    return not seen.among(layout.load(seen.train_split)).any()
 
 
 def _validation_set(layout: Layout, seen: SeenImages) -> DetectionDataset:

@@ -97,9 +97,9 @@ def images_for_results(path: Path, layout: Layout, split: str | None) -> Detecti
             say(f"Scoring the {len(covered):,} images that {_coverage_path(path)} lists.")
         return covered
     dataset = named or default_split(layout)
-    return (
-        _part_with_results(path, layout, dataset) if layout.is_undivided and not named else dataset
-    )
+    if dataset.part == "fifth":
+        return _fifth_with(_mentioned(path, layout.load(dataset.source)), layout) or dataset
+    return dataset if named or not layout.is_undivided else _whole_or_fifth(path, layout, dataset)
 
 
 def _covered_images(path: Path, layout: Layout) -> DetectionDataset | None:
@@ -118,23 +118,34 @@ def _covered_images(path: Path, layout: Layout) -> DetectionDataset | None:
     return None
 
 
-@no_garbage_collection()
-def _part_with_results(path: Path, layout: Layout, whole: DetectionDataset) -> DetectionDataset:
+def _whole_or_fifth(path: Path, layout: Layout, whole: DetectionDataset) -> DetectionDataset:
     """Tell results for a whole data set from those for the fifth that training holds out."""
-    index_of, mentioned = _index_of(whole), set()
-    entries = read_json(path)
-    for_each_entry(
-        path, "results", entries, lambda e: mentioned.add(look_up(e, "image_id", index_of))
-    )
-    labelled = {index for index in range(len(whole)) if len(whole.objects_of(index))}
+    mentioned = _mentioned(path, whole)
+    labelled = {key for key, index in _index_of(whole).items() if len(whole.objects_of(index))}
     if len(whole) < 2 or 2 * len(labelled & mentioned) >= len(labelled):
         return whole
-    fifth = layout.load("val")
     counts = f"{path} has detections in only {len(mentioned):,} of the {len(whole):,} images"
-    if not mentioned <= {index_of[key] for key in _index_of(fifth)}:
+    if not (fifth := _fifth_with(mentioned, layout)):
         raise UserError(f"{counts}. If it was made on all of them, pass --split all.")
     say(f"{counts}, and none outside the held-out fifth. That is scored, unless --split all.")
     return fifth
+
+
+def _fifth_with(mentioned: set[str], layout: Layout) -> DetectionDataset | None:
+    """Return the fifth that has these images: today's, unless they point to version 1's."""
+    earlier, current = layout.load("val", version=1), layout.load("val")
+    if mentioned == _index_of(earlier).keys():
+        return earlier
+    return next((f for f in (current, earlier) if mentioned <= _index_of(f).keys()), None)
+
+
+@no_garbage_collection()
+def _mentioned(path: Path, dataset: DetectionDataset) -> set[str]:
+    """Return the ids of the images in which a results file has detections."""
+    keys, mentioned = {key: key for key in _index_of(dataset)}, set()
+    entries = read_json(path)
+    for_each_entry(path, "results", entries, lambda e: mentioned.add(look_up(e, "image_id", keys)))
+    return mentioned
 
 
 def _coverage_path(path: Path) -> Path:

@@ -10,6 +10,7 @@ from torch import nn
 from unihead_models import crowding
 from unihead_models.card import ModelCard, card_of
 from unihead_models.data import DetectionDataset, Layout, find_layout
+from unihead_models.data.contrast import RANGE_OF_THE_TYPE
 from unihead_models.errors import UserError
 from unihead_models.evaluation.detect import unknown_classes
 from unihead_models.factory import parse_name
@@ -87,10 +88,11 @@ def _train(job: Job, machine: Machine, folder: RunFolder) -> None:
         model = start.from_checkpoint(card, checkpoint, path)
     else:
         model = _initial_model(job, card)
-    if card_of(model).seen is None:
+    if card_of(model).seen is None:  # A new run, or a checkpoint of format version 1.
         seen = _seen_images(job, layout, train_set, val_set, version)
-        card = replace(card_of(model), max_detections=limit, seen=seen)
-        model = replace(card, pixel_range=train_set.pixel_range).attach(model)
+        pixel_range = RANGE_OF_THE_TYPE if checkpoint else train_set.pixel_range
+        card = replace(card_of(model), max_detections=limit, pixel_range=pixel_range, seen=seen)
+        model = card.attach(model)
     train_set.pixel_range = val_set.pixel_range = card_of(model).pixel_range or val_set.pixel_range
     capacity.check_memory(model, train_set.sizes, recipe, passes, machine)
     if machine.compile:

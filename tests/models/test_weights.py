@@ -37,7 +37,8 @@ def test_version_1_opens_and_detects_what_it_always_did(version_1):
     """Never regenerate this file: if a key or a layout changes, `load` must translate."""
     model = load(version_1)
     options = {"num_dat": 1, "num_cit": 1}
-    assert model.card == ModelCard("gfl_unihead_r18", ["cat", "犬"], (48, 64), options)
+    card = ModelCard("gfl_unihead_r18", ["cat", "犬"], (48, 64), options, pixel_range=(0, 0))
+    assert model.card == card
     assert (model.classes, model.training) == (["cat", "犬"], False)
     found = predict(model, picture(OBJECTS[0]))
     assert found.scores[:4] == pytest.approx([0.4412, 0.4412, 0.4405, 0.4394], abs=2e-4)

@@ -80,12 +80,15 @@ def test_swins_position_tables_do_not_decay():
     assert tables <= exempt
 
 
+SRUN = {"NTASKS": "4", "NNODES": "2", "NTASKS_PER_NODE": "2", "PROCID": "1", "STEP_ID": "0"}
+
+
 @pytest.mark.parametrize(
     ("environment", "nodes", "per_node", "passes"),
     [
         ({}, 1, 1, 8),
         ({"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}, 2, 4, 1),
-        ({"SLURM_NTASKS": "4", "SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "2"}, 2, 2, 2),
+        ({f"SLURM_{key}": value for key, value in SRUN.items()}, 2, 2, 2),
     ],
 )
 def test_launchers_set_the_processes(monkeypatch, environment, nodes, per_node, passes):

@@ -9,7 +9,9 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from tests.models.samples import unihead
 from tests.models.training.runs import (
@@ -19,10 +21,12 @@ from tests.models.training.runs import (
     write_times,
     write_undivided,
 )
-from unihead_models import load
+from unihead_models import load, predict
 from unihead_models.data import load_dataset
+from unihead_models.data.contrast import RANGE_OF_THE_TYPE
 
 HELD_OUT = {5, 8}  # Their ids. Today's rule holds out two of its training images as well.
+LABELS = shutil.ignore_patterns("labels.json")
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +52,7 @@ def test_it_resumes_and_ends_as_it_would_have(capsys, tmp_path):
 
     copy = shutil.copy("run/last.safetensors", "copy.safetensors")
     assert load(copy).card.read_from_version == 2
+    assert load(copy).card.pixel_range == RANGE_OF_THE_TYPE
     assert scored_ids(capsys, tmp_path, copy, "--data", "data") == HELD_OUT
 
 
@@ -67,8 +72,11 @@ def test_data_that_has_grown_needs_a_split(capsys, tmp_path):
 
 def test_weights_tuned_from_it_know_its_images_too(capsys, tmp_path):
     assert unihead(capsys, *brief_training("data", "tuned", "--weights", "run")).status == 0
-    write_undivided(Path("data"), 12)
-    assert scored_ids(capsys, tmp_path, "tuned", "--data", "data") == HELD_OUT | {11, 12}
+    shutil.copytree("data", write_undivided(Path("grown"), 12), dirs_exist_ok=True, ignore=LABELS)
+    assert scored_ids(capsys, tmp_path, "tuned", "--data", "grown") == HELD_OUT | {11, 12}
+    for file in Path("data").glob("*.png"):
+        Image.open(file).save(file, compress_level=0)
+    assert "have been saved again" in scored_ids(capsys, tmp_path, "tuned", "--data", "data")
 
 
 @pytest.mark.parametrize("filler", [b"\xff", b"\0"])
@@ -76,3 +84,21 @@ def test_its_damaged_weights_are_refused_without_a_checksum(capsys, filler):
     whole = Path("run/best.safetensors").read_bytes()
     Path("run/best.safetensors").write_bytes(whole[: len(whole) // 2].ljust(len(whole), filler))
     assert "is damaged" in unihead(capsys, "eval", "run", "--data", "data").err
+
+
+@pytest.mark.parametrize("split", [[], ["--split", "val"]])
+def test_its_results_files_are_scored_on_its_own_fifth(capsys, split):
+    objects = json.loads(Path("data/labels.json").read_text())["annotations"]
+    found = [entry | {"score": 1} for entry in objects if entry["image_id"] in HELD_OUT]
+    Path("found.json").write_text(json.dumps(found))
+    scoring = ["eval", "--detections", "found.json", "--data", "data", "--json", *split]
+    scores = json.loads(unihead(capsys, *scoring).out)
+    assert (scores["images"], scores["AP"]) == (len(HELD_OUT), pytest.approx(1))
+
+
+@pytest.mark.parametrize("grey", [np.uint16(13107), np.float32(0.2)])
+def test_its_weights_see_deep_images_as_they_always_did(grey):
+    model, seen = load("run"), []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(float(inputs[0][0].max())))
+    predict(model, Image.fromarray(np.eye(48, 64, dtype=grey.dtype) * grey))
+    assert seen == pytest.approx([0.2])
