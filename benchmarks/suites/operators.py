@@ -16,17 +16,13 @@ from unihead_ops import reference
 from unihead_ops._measure.inputs import Arguments, Shape, leaves, pyramid
 
 Builders = dict[str, Callable[[], Contender]]
+Rivals = dict[str, peers.Operator]
 
-_DENSE_WORKLOADS = {
-    "dual_axial_attention": "dual-axial attention",
-    "channel_attention": "channel attention",
-}
-_DENSE_RIVALS: dict[str, dict[str, peers.Operator]] = {
-    "dual_axial_attention": {
-        "eager": reference.dual_axial_attention,
-        "SDPA": peers.sdpa_dual_axial,
-    },
-    "channel_attention": {"eager": reference.channel_attention},
+_AXIAL_RIVALS: Rivals = {"eager": reference.dual_axial_attention, "SDPA": peers.sdpa_dual_axial}
+_CHANNEL_RIVALS: Rivals = {"eager": reference.channel_attention}
+_DENSE_ATTENTIONS = {
+    "dual_axial_attention": ("dual-axial attention", _AXIAL_RIVALS),
+    "channel_attention": ("channel attention", _CHANNEL_RIVALS),
 }
 
 
@@ -157,7 +153,7 @@ def dense_attention(
     batch: int | None = None,
     **options: int,
 ) -> Benchmark:
-    work, rivals = _DENSE_WORKLOADS[operator], _DENSE_RIVALS[operator]
+    work, rivals = _DENSE_ATTENTIONS[operator]
     levels = [getattr(settings.inputs(batch), operator)(shape, **options) for shape in shapes]
     functions = {OURS: getattr(unihead_ops, operator), **rivals}
     contenders: Builders = {n: partial(_per_level, f, levels) for n, f in functions.items()}
