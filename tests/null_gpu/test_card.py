@@ -31,6 +31,17 @@ def test_only_an_uploaded_table_has_values():
     assert call(read_back_a_table_and_a_result) == ([[3, 4], [1, 2]], [[0, 0]] * 4)
 
 
+def convolve_without_tf32():
+    x = torch.ones(1, 1, 3, 3, device="cuda")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), counting() as counts:
+        torch.conv2d(x, x)
+    return counts
+
+
+def test_cudnn_runs_without_tf32():
+    assert call(convolve_without_tf32).launches["cudnnConvolutionForward"] == 1
+
+
 def launch(grid_y=1, threads=32, shared_bytes=0):
     sizes = (1, grid_y, 1, threads, 1, 1, shared_bytes)
     status = library().cuLaunchKernel(*[None, *map(ctypes.c_uint, sizes), None, None, None])

@@ -8,6 +8,7 @@ namespace {
 
 using Opaque = void*;
 constexpr size_t kHeuristicResultBytes = 96;
+constexpr int kFmaMath = 3;  // The only kind that PyTorch accepts where TF32 is forbidden.
 
 // The layout of cudnnConvolutionFwdAlgoPerf_t, and of its two backward twins.
 struct Algorithm {
@@ -19,7 +20,7 @@ struct Algorithm {
 
 int offer_one(int* count, Algorithm* algorithm) {
   *count = 1;
-  *algorithm = {.id = 1, .milliseconds = 1, .is_deterministic = 1, .math_type = 1};
+  *algorithm = {.id = 1, .milliseconds = 1, .is_deterministic = 1, .math_type = kFmaMath};
   return 0;
 }
 
