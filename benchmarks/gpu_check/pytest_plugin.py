@@ -12,6 +12,8 @@ import torch
 from benchmarks.harness import store
 
 _LONGEST_MESSAGE = 400
+# These modules report some mismatches by other exceptions than AssertionError.
+_COMPARING_MODULES = ("torch.testing", "torch.autograd.gradcheck")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -30,7 +32,9 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
     report = yield
     if call.excinfo:
-        report.is_mismatch = call.excinfo.errisinstance(AssertionError)
+        raiser = call.excinfo.traceback[-1].frame.f_globals.get("__name__", "")
+        is_assertion = call.excinfo.errisinstance(AssertionError)
+        report.is_mismatch = is_assertion or raiser.startswith(_COMPARING_MODULES)
         report.message = call.excinfo.exconly()
     return report
 
@@ -50,7 +54,7 @@ class Recorder:
     path: Path
     stage: str
     passed: int = 0
-    mismatches: dict[str, str] = field(default_factory=dict)  # Tests whose assertion failed.
+    mismatches: dict[str, str] = field(default_factory=dict)  # Tests whose comparison failed.
     errors: dict[str, str] = field(default_factory=dict)  # Those that failed in any other way.
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
