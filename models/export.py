@@ -49,7 +49,7 @@ def export_onnx(model: nn.Module, path: Path, sample: Image.Image | None = None)
     Nothing is written unless ONNX Runtime agrees with PyTorch on `sample`, at two sizes.
     """
     card = card_of(model)
-    if parse_name(card.name).family.endswith("rcnn"):
+    if not parse_name(card.name).family.exports_to_onnx:
         raise UserError(f"{card.name} cannot be exported: only one-stage detectors and TSST can.")
     if path.suffix.lower() != ".onnx":
         raise UserError(f"The file's name must end in .onnx, and {path} does not.")

@@ -19,7 +19,7 @@ from unihead_ops.nn import UniHead
 
 MAX_OPTION = 100  # for counts of blocks and layers, of which the papers use up to 6
 
-FAMILIES: dict[str, Any] = {
+FAMILIES: dict[str, type[Detector]] = {
     "retinanet": RetinaNet,
     "freeanchor": FreeAnchor,
     "fcos": FCOS,
@@ -37,31 +37,27 @@ FAMILIES: dict[str, Any] = {
 class ModelName(NamedTuple):
     """The parts of a name such as `atss_unihead_r50`."""
 
-    family: str
+    family: type[Detector]
     unihead: bool
     backbone: str
-
-
-def _takes_tower(family: str) -> bool:
-    return not issubclass(FAMILIES[family], TSST)
 
 
 def list_models() -> list[str]:
     """The names that `create_model` takes. It also takes a timm name in place of the backbone."""
     return [
-        f"{family}{head}_{backbone}"
-        for family in FAMILIES
-        for head in (("_unihead", "") if _takes_tower(family) else ("",))
+        f"{prefix}{head}_{backbone}"
+        for prefix, family in FAMILIES.items()
+        for head in (("_unihead", "") if family.takes_tower else ("",))
         for backbone in BACKBONES
     ]
 
 
 def parse_name(name: str) -> ModelName:
     """Splits a model's name, or raises an error that says how names are formed."""
-    for family in FAMILIES:
-        if name.startswith(f"{family}_"):
-            rest = name.removeprefix(f"{family}_")
-            unihead = _takes_tower(family) and rest.startswith("unihead_")
+    for prefix, family in FAMILIES.items():
+        if name.startswith(f"{prefix}_"):
+            rest = name.removeprefix(f"{prefix}_")
+            unihead = family.takes_tower and rest.startswith("unihead_")
             backbone = rest.removeprefix("unihead_") if unihead else rest
             if is_backbone(backbone):
                 return ModelName(family, unihead, backbone)
@@ -86,20 +82,19 @@ def create_model(
     family, unihead, backbone_name = parse_name(name)
     if not _is_a(num_classes, int) or num_classes < 1:
         raise UserError(f"num_classes must be a whole number of at least 1; got {num_classes!r}")
-    kind = FAMILIES[family]
-    for_backbone, for_head = _keywords(BackboneOptions), _keywords(UniHead if unihead else kind)
+    for_backbone, for_head = _keywords(BackboneOptions), _keywords(UniHead if unihead else family)
     _check_options(name, options, for_head | for_backbone)
 
     backbone_options = BackboneOptions(**{k: options[k] for k in for_backbone if k in options})
     head_options = {key: options[key] for key in for_head if key in options}
+    strides, freezing = family.backbone_strides, family.freezing
     backbone = create_backbone(
-        backbone_name, kind.backbone_strides, kind.freezing, backbone_options, pretrained_backbone
+        backbone_name, strides, freezing, backbone_options, pretrained_backbone
     )
-    if _takes_tower(family):
-        tower = UniHead(**kind.unihead_defaults | head_options) if unihead else None
-        model = kind(backbone, num_classes, tower)
-    else:
-        model = kind(backbone, num_classes, **head_options)
+    if family.takes_tower:
+        tower = UniHead(**family.unihead_defaults | head_options) if unihead else None
+        head_options = {"tower": tower}
+    model = family(backbone, num_classes, **head_options)
     model.name, model.options = name, options
     prepare_convolutions(model)
     return model

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from unihead_models.detectors.base import Detector
-from unihead_models.detectors.tsst import TSST
+from unihead_models.detectors.released_keys import OPTIONAL, ReleasedForm
 from unihead_models.errors import UserError
-from unihead_models.factory import FAMILIES, ModelName, create_model, parse_name
+from unihead_models.factory import ModelName, create_model, parse_name
 from unihead_models.pickles import read_checkpoint
-from unihead_models.released_keys import OPTIONAL, RULES, released_keys
 
 Checkpoint = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -32,10 +31,9 @@ def load_released(name: str, checkpoint: Checkpoint, **options: Any) -> Detector
         ValueError: The file is unreadable, or has missing, extra or misshapen entries.
     """
     parts = parse_name(name)
-    if parts.family not in RULES:
-        raise UserError(f"the authors released no {parts.family}, so there is none to load")
+    form = _form(parts)
     released = _read_state(checkpoint)
-    if parts.family == "fcos" and parts.backbone in ("r50", "r101"):
+    if parts.backbone in form.caffe_backbones:
         options = {"caffe_style": True} | options
     options.setdefault("num_classes", _count_classes(parts, released))
     model = create_model(name, **options)
@@ -57,17 +55,22 @@ def _read_state(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return {key.removeprefix("module."): tensor for key, tensor in content.items()}
 
 
+def released_keys(name: ModelName, key: str) -> list[str]:
+    """The entries of the authors' checkpoint that fill one of ours."""
+    return _form(name).keys(key, name.unihead)
+
+
+def _form(name: ModelName) -> ReleasedForm:
+    if name.family.released is None:
+        raise UserError(f"the authors released no {name.family.__name__}, so there is none to load")
+    return name.family.released
+
+
 def _count_classes(name: ModelName, released: Mapping[str, Tensor]) -> int:
-    kind = FAMILIES[name.family]
-    is_tsst = issubclass(kind, TSST)
-    layer = "predictors.0.classifier" if is_tsst else "class_predictor"
-    (key,) = released_keys(name, f"{layer}.weight")
+    (key,) = released_keys(name, f"{_form(name).class_layer}.weight")
     if key not in released or released[key].ndim == 0:
         return 1  # Any count will do for the report of what is missing.
-    outputs = len(released[key])
-    if is_tsst:
-        return outputs
-    return max(outputs // len(kind.anchor_shapes) - kind.spare_classes, 1)
+    return name.family.classes_in(len(released[key]))
 
 
 def _translate(

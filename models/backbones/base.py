@@ -50,6 +50,7 @@ class Backbone(nn.Module):
 
     body: Any
     size_multiple = 32  # of the input's height and width
+    weight_decay = 0.2  # in UniHead's recipe
     idle_parameters: tuple[str, ...] = ()
 
     def __init__(

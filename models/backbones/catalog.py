@@ -35,6 +35,11 @@ def is_backbone(name: str) -> bool:
     return name in BACKBONES or timm.is_model(name)
 
 
+def backbone_class(name: str) -> type[Backbone]:
+    """The class that `create_backbone` builds for `name`."""
+    return _find(name).kind
+
+
 def _find(name: str) -> _Entry:
     if name in BACKBONES:
         return BACKBONES[name]

@@ -26,6 +26,7 @@ class Swin(Backbone):
     """Its window never shrinks and its shift is never dropped, however small the map."""
 
     size_multiple = 4  # one patch
+    weight_decay = 0.05
 
     def __init__(
         self, name: str, strides: Sequence[int], pretrained: bool, **timm_options: Any

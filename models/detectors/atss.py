@@ -8,6 +8,7 @@ from unihead_models.boxes import DeltaCoder
 from unihead_models.detectors.base import Losses
 from unihead_models.detectors.centerness import CenternessDetector
 from unihead_models.detectors.one_stage import Predictions
+from unihead_models.detectors.released_keys import one_stage_form
 from unihead_models.inputs import Objects
 
 
@@ -17,6 +18,7 @@ class ATSS(CenternessDetector):
     coder = DeltaCoder((0.1, 0.1, 0.2, 0.2))
     box_weight = 2.0
     least_box_divisor = 1.0
+    released = one_stage_form("atss")
 
     def decode(self, regression: Tensor, grid: Grid) -> Tensor:
         return self.coder.decode(regression, grid.anchors(self.anchor_shapes))

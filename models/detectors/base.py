@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -10,11 +11,23 @@ from torch import Tensor, nn
 
 from unihead_models.anchors import SIZE_MULTIPLE
 from unihead_models.backbones import Backbone, Freezing
+from unihead_models.detectors.released_keys import ReleasedForm
 from unihead_models.inputs import ImageBatch, Objects, Target, check_targets, checking_values
 from unihead_models.postprocess import Detections, Limits
 
 Losses = dict[str, Tensor]
 Module = TypeVar("Module", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class PaperRecipe:
+    """How a family's paper trains it on COCO. The defaults are UniHead's."""
+
+    learning_rate: float = 1e-4
+    batch_size: int = 16
+    epochs: int = 12
+    gradient_clip: float | None = None
+    follows_detr: bool = False  # in its crops, weight decay, rate factors and schedule
 
 
 class Detector(nn.Module):
@@ -33,8 +46,12 @@ class Detector(nn.Module):
     freezing: ClassVar[Freezing] = Freezing()
     size_multiple: ClassVar[int] = SIZE_MULTIPLE
     needs_masks: ClassVar[bool] = False
+    exports_to_onnx: ClassVar[bool] = True
+    paper_recipe: ClassVar[PaperRecipe] = PaperRecipe()
+    takes_tower: ClassVar[bool] = True  # as its third argument, in place of options of its own
     # UniHead's options, where this family departs from the tower's own defaults.
     unihead_defaults: ClassVar[dict[str, Any]] = {}
+    released: ClassVar[ReleasedForm | None] = None  # None: the authors released no checkpoint
 
     name: str
     options: dict[str, Any]
@@ -44,6 +61,11 @@ class Detector(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.num_classes = num_classes
+
+    @classmethod
+    def classes_in(cls, outputs: int) -> int:
+        """The number of classes for which the class layer has that many outputs."""
+        return outputs
 
     def forward(
         self, images: Sequence[Tensor], targets: Sequence[Target] | None = None

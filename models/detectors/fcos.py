@@ -9,6 +9,7 @@ from unihead_models.boxes import from_distances
 from unihead_models.detectors.base import Losses
 from unihead_models.detectors.centerness import CenternessDetector
 from unihead_models.detectors.one_stage import Predictions
+from unihead_models.detectors.released_keys import one_stage_form
 from unihead_models.inputs import Objects
 
 
@@ -20,6 +21,7 @@ class FCOS(CenternessDetector):
     relu_before_p7 = True
     box_weight = 1.0
     least_box_divisor = 1e-6
+    released = one_stage_form("conv")._replace(caffe_backbones=("r50", "r101"))
 
     def decode(self, regression: Tensor, grid: Grid) -> Tensor:
         return from_distances(regression.clamp(min=0) * grid.strides, grid.points)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from unihead_models.anchors import Grid
 from unihead_models.boxes import DeltaCoder, iou
-from unihead_models.detectors.base import Losses
+from unihead_models.detectors.base import Losses, PaperRecipe
 from unihead_models.detectors.one_stage import Predictions
 from unihead_models.detectors.retinanet import RetinaNet
 from unihead_models.inputs import Objects
@@ -21,6 +21,7 @@ class FreeAnchor(RetinaNet):
     """Zhang et al., "FreeAnchor: Learning to Match Anchors for Visual Object Detection"."""
 
     coder = DeltaCoder((0.1, 0.1, 0.2, 0.2))
+    paper_recipe = PaperRecipe(gradient_clip=35.0)
 
     def loss(self, predictions: Predictions, grid: Grid, objects: Objects) -> Losses:
         anchors = grid.anchors(self.anchor_shapes)

@@ -17,6 +17,7 @@ from unihead_models.detectors.one_stage import (
     Predictions,
     apply_to_levels,
 )
+from unihead_models.detectors.released_keys import one_stage_form
 from unihead_models.inputs import Objects
 from unihead_models.layers import LevelScales, flatten_levels, head_conv, with_class_prior
 from unihead_models.losses import (
@@ -32,6 +33,8 @@ _TOP_BINS = 4
 
 class GFL(OneStageDetector):
     """Li et al., "Generalized Focal Loss". Its regression is `(B, A, 4, BINS)` logits."""
+
+    released = one_stage_form("gfl")
 
     def __init__(self, backbone: Backbone, num_classes: int, tower: nn.Module | None) -> None:
         super().__init__(backbone, num_classes, tower)
@@ -80,6 +83,7 @@ class GFLv2(GFL):
 
     spare_classes = 1
     unihead_defaults: ClassVar[dict[str, Any]] = {"num_dat": 3, "num_cit": 3}
+    released = one_stage_form("gfl", quality_predictor="reg_conf")
 
     def __init__(self, backbone: Backbone, num_classes: int, tower: nn.Module | None) -> None:
         super().__init__(backbone, num_classes, tower)

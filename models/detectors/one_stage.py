@@ -62,6 +62,10 @@ class OneStageDetector(Detector):
             ParallelTower(self.baseline_depth, self.baseline_norm) if tower is None else tower
         )
 
+    @classmethod
+    def classes_in(cls, outputs: int) -> int:
+        return max(outputs // len(cls.anchor_shapes) - cls.spare_classes, 1)
+
     def head(self, class_features: Levels, box_features: Levels) -> Predictions:
         """Runs the predictors on the tower's two streams."""
         raise NotImplementedError

@@ -60,6 +60,7 @@ class FasterRCNN(Detector):
     """
 
     backbone_strides = (4, 8, 16, 32)
+    exports_to_onnx = False
     unihead_defaults: ClassVar[dict[str, Any]] = {
         "channels": _RPN_WIDTH,
         "num_dat": 1,

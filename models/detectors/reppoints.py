@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from unihead_models.anchors import Grid
 from unihead_models.assigners import Assignment, assign_max_iou, assign_nearest_cell
 from unihead_models.backbones import Backbone
-from unihead_models.detectors.base import Losses
+from unihead_models.detectors.base import Losses, PaperRecipe
 from unihead_models.detectors.one_stage import Levels, OneStageDetector, Predictions
+from unihead_models.detectors.released_keys import one_stage_form
 from unihead_models.inputs import Objects, constant
 from unihead_models.layers import WIDTH, flatten_levels, head_conv, with_class_prior
 from unihead_models.losses import focal_loss, smooth_l1_loss
@@ -36,6 +37,17 @@ class RepPoints(OneStageDetector):
     pyramid_norm = True
     baseline_depth = 3
     unihead_defaults: ClassVar[dict[str, Any]] = {"final_norm": True}
+    paper_recipe = PaperRecipe(gradient_clip=35.0)
+    released = one_stage_form(
+        "reppoints",
+        class_conv="reppoints_cls_conv",
+        class_predictor="reppoints_cls_out",
+        first_conv="reppoints_pts_init_conv",
+        first_predictor="reppoints_pts_init_out",
+        refine_conv="reppoints_pts_refine_conv",
+        refine_predictor="reppoints_pts_refine_out",
+        log_spread="moment_transfer",
+    )
 
     def __init__(self, backbone: Backbone, num_classes: int, tower: nn.Module | None) -> None:
         super().__init__(backbone, num_classes, tower)

@@ -13,6 +13,7 @@ from unihead_models.detectors.one_stage import (
     Predictions,
     apply_to_levels,
 )
+from unihead_models.detectors.released_keys import one_stage_form
 from unihead_models.inputs import Objects
 from unihead_models.layers import head_conv, with_class_prior
 from unihead_models.losses import focal_loss
@@ -26,6 +27,7 @@ class RetinaNet(OneStageDetector):
     nms_iou = 0.5
     p6_from = "c5"
     baseline_norm = False
+    released = one_stage_form("retina")
 
     def __init__(self, backbone: Backbone, num_classes: int, tower: nn.Module | None) -> None:
         super().__init__(backbone, num_classes, tower)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from unihead_models.backbones import Backbone, Freezing
 from unihead_models.boxes import clip, from_centres
-from unihead_models.detectors.base import Detector, Losses, full_precision
+from unihead_models.detectors.base import Detector, Losses, PaperRecipe, full_precision
+from unihead_models.detectors.released_keys import TSST_FORM
 from unihead_models.inputs import ImageBatch, Objects, Target, constant
 from unihead_models.layers import WIDTH, conv_block, flatten_levels
 from unihead_models.losses import mean_over_processes
@@ -55,6 +56,9 @@ class TSST(Detector):
     freezing = Freezing(early_stages=False, norm_affine=True)
     size_multiple = 1
     limits = Limits(QUERIES, min_score=0)
+    paper_recipe = PaperRecipe(2e-4, batch_size=8, epochs=50, gradient_clip=0.1, follows_detr=True)
+    takes_tower = False
+    released = TSST_FORM
 
     def __init__(
         self,

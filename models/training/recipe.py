@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from unihead_models.backbones import backbone_class
+from unihead_models.card import PAPER_IMAGE_SIZE
 from unihead_models.data.transforms import Scaling
-from unihead_models.weights import PAPER_IMAGE_SIZE
+from unihead_models.factory import parse_name
 
 # The papers' runs take at least this many steps, so one that takes fewer is called short.
 LONG_RUN_STEPS = 10_000
@@ -80,37 +82,38 @@ def make_recipe(
     pretrained: bool = True,
 ) -> Recipe:
     """Fill in what the user left open. On a data set of COCO's size, this is the paper's recipe."""
-    is_detr = model.startswith(("tsst", "deformable_detr"))
-    paper_rate, paper_batch, paper_epochs = (2e-4, 8, 50) if is_detr else (1e-4, 16, 12)
+    family, _, backbone = parse_name(model)
+    paper = family.paper_recipe
+    is_detr = paper.follows_detr
 
     if batch_size is None:
-        batch_size = min(paper_batch, 2 ** int(math.log2(max(2, images / _MIN_STEPS_PER_EPOCH))))
+        batch_size = min(
+            paper.batch_size, 2 ** int(math.log2(max(2, images / _MIN_STEPS_PER_EPOCH)))
+        )
     batch_size = math.ceil(batch_size / batch_multiple) * batch_multiple
     steps_per_epoch = math.ceil(images / batch_size)
     if epochs is None:
-        epochs = max(paper_epochs, min(_MAX_EPOCHS, math.ceil(_MIN_STEPS / steps_per_epoch)))
+        epochs = max(paper.epochs, min(_MAX_EPOCHS, math.ceil(_MIN_STEPS / steps_per_epoch)))
     steps = epochs * steps_per_epoch
     is_short = steps < LONG_RUN_STEPS
 
     if learning_rate is None:
         # Adam's noise falls with the root of the batch. And it moves a weight by about the rate
         # at each step, so fewer steps need a higher rate, up to where training turns unstable.
-        gain = math.sqrt(batch_size / paper_batch) * max(1, LONG_RUN_STEPS / steps)
-        learning_rate = paper_rate * min(gain, 1 if is_detr else 4)
+        gain = math.sqrt(batch_size / paper.batch_size) * max(1, LONG_RUN_STEPS / steps)
+        learning_rate = paper.learning_rate * min(gain, 1 if is_detr else 4)
 
-    clip: float | None = None
+    clip = paper.gradient_clip
     if is_detr:
         factors = {"backbone.": 0.1, "sampling_offsets": 0.1}
-        decay, clip, drops = 1e-4, 0.1, [0.8]
+        decay, drops = 1e-4, [0.8]
     else:
         # The raised rate is for new layers: it would wipe out learnt features and scatter offsets.
         factors = {"backbone.": 0.5, "offset": 0.1} if is_short else {}
-        decay = 0.05 if "swin" in model else 0.2
+        decay = backbone_class(backbone).weight_decay
         drops = [3 / 4 if epochs >= 36 else 2 / 3, 11 / 12]
         if is_short:
             clip = 1.0  # A short run has no time to recover from one wild batch.
-        elif model.startswith(("freeanchor", "reppoints")):
-            clip = 35.0
     if not pretrained:
         factors.pop("backbone.", None)
 

@@ -125,7 +125,7 @@ def _load_data(job: Job, layout: Layout, version: int) -> tuple[DetectionDataset
     if not train_set.classes:
         raise UserError(f"{job.data} names no classes, so there is nothing to learn.")
     train_set.require_objects()
-    train_set.with_masks = parse_name(job.model).family == "mask_rcnn"
+    train_set.with_masks = parse_name(job.model).family.needs_masks
     if train_set.with_masks:
         train_set.require_masks(job.model)
     _say_once(

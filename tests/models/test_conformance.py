@@ -10,8 +10,10 @@ import torch
 import unihead_ops
 from tests.conformance import seeded
 from unihead_models import load_released
+from unihead_models.detectors.fcos import FCOS
+from unihead_models.detectors.gfl import GFLv2
 from unihead_models.factory import parse_name
-from unihead_models.released_keys import released_keys
+from unihead_models.released import released_keys
 
 FOLDER = Path(seeded.__file__).parent
 NAMES = sorted(path.stem for path in FOLDER.glob("*.npz") if path.stem.count("_") > 1)
@@ -33,9 +35,9 @@ def check_dense_outputs(model, images, expected):
     outputs = {"class": predictions.logits, "box": predictions.regression}
     if predictions.centerness is not None:
         outputs["centerness"] = predictions.centerness
-    if family == "gflv2":
+    if family is GFLv2:
         outputs["class"] = outputs["class"].sigmoid()
-    if family == "fcos":
+    if family is FCOS:
         outputs["box"] = outputs["box"].clamp(min=0) * grid.strides
     assert ("centerness0" in expected) == ("centerness" in outputs)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from unihead_models import create_model
 from unihead_models.factory import parse_name
-from unihead_models.released_keys import released_keys
+from unihead_models.released import released_keys
 from unihead_models.transformer.layers import logit
 
 # From the released names to transformers'.

@@ -8,7 +8,7 @@ import torch
 
 from unihead_models import create_model, load_released
 from unihead_models.factory import parse_name
-from unihead_models.released_keys import released_keys
+from unihead_models.released import released_keys
 
 
 def released_form(name):
@@ -62,7 +62,7 @@ def test_every_misfit_is_named_as_the_file_names_it(atss):
     [
         ("gfl_r18", "Missing: bbox_head.gfl_cls.weight.*Unexpected: bbox_head.atss_cls.weight"),
         ("atss_unihead_r18", r"Missing: bbox_head.stem.weight.* and \d+ more"),
-        ("mask_rcnn_r18", "released no mask_rcnn"),
+        ("mask_rcnn_r18", "released no MaskRCNN"),
     ],
 )
 def test_another_models_checkpoint(atss, name, message):

@@ -1,11 +1,28 @@
 """The table from our parameter names to those of the authors' checkpoints."""
 
 import re
+from typing import NamedTuple
 
-from unihead_models.factory import ModelName
 from unihead_ops.nn import released as tower
 
 Rules = dict[str, str]  # Regular expressions and their replacements, applied in order.
+
+
+class ReleasedForm(NamedTuple):
+    """How the authors' checkpoints store a family."""
+
+    rules: Rules
+    class_layer: str  # our name for a layer whose outputs count the classes
+    caffe_backbones: tuple[str, ...] = ()  # those that they trained in Caffe's style
+
+    def keys(self, key: str, unihead: bool) -> list[str]:
+        """The released entries behind one of ours. Where there are several, ours stacks them."""
+        if unihead and key.startswith("tower."):
+            return [f"bbox_head.{k}" for k in tower.released_keys(key.removeprefix("tower."))]
+        for pattern, replacement in self.rules.items():
+            key = re.sub(pattern, replacement, key)
+        return [key]
+
 
 _ONE_STAGE: Rules = {
     r"^backbone\.body\.": "backbone.",
@@ -30,9 +47,11 @@ _ONE_STAGE: Rules = {
 _TASKS = {"class": "cls", "box": "reg", "centerness": "centerness"}
 
 
-def _predictors(prefix: str, **others: str) -> Rules:
+def one_stage_form(prefix: str, **others: str) -> ReleasedForm:
+    """mmdetection's form, for a head whose predictors begin with `prefix`, and its other layers."""
     names = {f"{task}_predictor": f"{prefix}_{theirs}" for task, theirs in _TASKS.items()} | others
-    return _ONE_STAGE | {f"^{ours}": f"bbox_head.{theirs}" for ours, theirs in names.items()}
+    head = {f"^{ours}": f"bbox_head.{theirs}" for ours, theirs in names.items()}
+    return ReleasedForm(_ONE_STAGE | head, "class_predictor")
 
 
 _TSST: Rules = {
@@ -60,39 +79,10 @@ _TSST: Rules = {
     r"^predictors\.(\d+)\.classifier": r"class_embed.\1",
     **{rf"^predictors\.(\d+)\.regressor\.{2 * n}": rf"bbox_embed.\1.layers.{n}" for n in range(3)},
 }
-
-RULES: dict[str, Rules] = {
-    "retinanet": _predictors("retina"),
-    "freeanchor": _predictors("retina"),
-    "fcos": _predictors("conv"),
-    "atss": _predictors("atss"),
-    "gfl": _predictors("gfl"),
-    "gflv2": _predictors("gfl", quality_predictor="reg_conf"),
-    "reppoints": _predictors(
-        "reppoints",
-        class_conv="reppoints_cls_conv",
-        class_predictor="reppoints_cls_out",
-        first_conv="reppoints_pts_init_conv",
-        first_predictor="reppoints_pts_init_out",
-        refine_conv="reppoints_pts_refine_conv",
-        refine_predictor="reppoints_pts_refine_out",
-        log_spread="moment_transfer",
-    ),
-    "tsst": _TSST,
-    "deformable_detr": _TSST,
-}
+TSST_FORM = ReleasedForm(_TSST, "predictors.0.classifier")
 
 # Entries that hold nothing learnt, or repeat others. A checkpoint may have them or not.
 OPTIONAL = re.compile(
     r"(num_batches_tracked|integral\.project|relative_position_index)$"
     r"|^transformer\.decoder(_c|_l)?\.(class|bbox)_embed\."
 )
-
-
-def released_keys(name: ModelName, key: str) -> list[str]:
-    """The released entries behind one of ours. Where there are several, ours stacks them."""
-    if name.unihead and key.startswith("tower."):
-        return [f"bbox_head.{theirs}" for theirs in tower.released_keys(key.removeprefix("tower."))]
-    for pattern, replacement in RULES[name.family].items():
-        key = re.sub(pattern, replacement, key)
-    return [key]
