@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from torch import nn
 
 from unihead_models.card import card_of
 from unihead_models.data.folders import list_files
 from unihead_models.data.images import IMAGE_SUFFIXES, read_image
 from unihead_models.data.masks import decode_mask
+from unihead_models.detectors.base import Detector
 from unihead_models.drawing import draw_objects
 from unihead_models.errors import UserError
 from unihead_models.inference import Detections, predict
@@ -23,7 +23,7 @@ from unihead_models.terminal import progress_bar, say
 
 
 def annotate_files(
-    model: nn.Module,
+    model: Detector,
     inputs: Sequence[Path],
     out: Path,
     threshold: float,

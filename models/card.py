@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from unihead_models.data.contrast import RANGE_OF_THE_TYPE
 from unihead_models.detectors.base import Detector
@@ -36,7 +34,7 @@ class ModelCard:
     seen: SeenImages | None = None
     read_from_version: int = field(default=FORMAT_VERSION, compare=False)
 
-    def build(self, pretrained_backbone: bool = False) -> nn.Module:
+    def build(self, pretrained_backbone: bool = False) -> Detector:
         """Create the detector, untrained, with this card as its `card` and its `classes`."""
         try:
             model = create_model(self.name, len(self.classes), pretrained_backbone, **self.options)
@@ -44,9 +42,9 @@ class ModelCard:
             raise UserError(f"Cannot create {self.name}: {error}") from error
         return self.attach(model)
 
-    def attach(self, model: nn.Module) -> nn.Module:
+    def attach(self, model: Detector) -> Detector:
         """Return `model` with this card's limit, and with the attributes `card` and `classes`."""
-        if self.max_detections and isinstance(model, Detector):
+        if self.max_detections:
             model = model.with_limits(self.max_detections)
         vars(model).update(card=self, classes=self.classes)
         return model
@@ -93,9 +91,14 @@ class ModelCard:
         )
 
 
-def card_of(model: nn.Module) -> ModelCard:
+def card_of(model: Detector) -> ModelCard:
     """Return the card of a model that `load` or `ModelCard.build` made."""
     card = getattr(model, "card", None)
     if not isinstance(card, ModelCard):
         raise UserError("This model has no class names or image size. Open it with `load`.")
     return card
+
+
+def with_card(model: Detector, **changes: Any) -> Detector:
+    """Return `model` with some fields of its card changed."""
+    return replace(card_of(model), **changes).attach(model)

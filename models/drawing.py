@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from unihead_models.errors import UserError
-from unihead_models.files import write_bytes
 from unihead_models.terminal import printable
 
 _GOLDEN_ANGLE = 137.508  # Degrees of hue between classes, which keeps any few far apart.
@@ -44,11 +43,6 @@ def draw_objects(
         canvas.rectangle((left, top, left + width, top + height), fill=_colour(label))
         canvas.text((left + 1, top), text, fill="black", font=font)
     return image
-
-
-def save_image(image: Image.Image, path: Path) -> None:
-    """Write a picture in the format that its suffix names."""
-    write_bytes(path, encode_image(image, path))
 
 
 def encode_image(image: Image.Image, path: Path) -> bytes:

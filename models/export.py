@@ -19,8 +19,8 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 from unihead_models.card import card_of
 from unihead_models.data.shapes import draw_shapes
 from unihead_models.data.transforms import resize_image
+from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
-from unihead_models.factory import parse_name
 from unihead_models.files import check_writable, write_bytes
 from unihead_models.terminal import say
 
@@ -35,21 +35,21 @@ _TRACED_SIZE = (300, 420)
 
 
 class _Detect(nn.Module):
-    def __init__(self, detector: nn.Module) -> None:
+    def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.detector = detector
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.detector.detect(image)  # type: ignore[operator]
+        return self.detector.detect(image)
 
 
-def export_onnx(model: nn.Module, path: Path, sample: Image.Image | None = None) -> None:
+def export_onnx(model: Detector, path: Path, sample: Image.Image | None = None) -> None:
     """Write a graph from a `(3, H, W)` image of any size to its `boxes`, `scores` and `labels`.
 
     Nothing is written unless ONNX Runtime agrees with PyTorch on `sample`, at two sizes.
     """
     card = card_of(model)
-    if not parse_name(card.name).family.exports_to_onnx:
+    if not model.exports_to_onnx:
         raise UserError(f"{card.name} cannot be exported: only one-stage detectors and TSST can.")
     if path.suffix.lower() != ".onnx":
         raise UserError(f"The file's name must end in .onnx, and {path} does not.")

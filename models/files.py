@@ -1,6 +1,7 @@
 """Reading and writing whole files, with errors that name them."""
 
 import gc
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -31,6 +32,11 @@ def read_json(path: Path) -> Any:
         return json.loads(contents)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from error
+
+
+def checksum(path: Path) -> str:
+    """Return the SHA-256 of a file."""
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def write_bytes(path: Path, contents: bytes | memoryview) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torchvision.transforms.v2.functional import pil_to_tensor
 
@@ -59,7 +59,7 @@ class Detections:
 
 
 def predict(
-    model: nn.Module,
+    model: Detector,
     image: str | PathLike[str] | Image.Image | Tensor,
     threshold: float = DEFAULT_THRESHOLD,
     *,
@@ -76,8 +76,6 @@ def predict(
     pixels = _as_tensor(image, card_of(model).pixel_range)
     height, width = pixels.shape[1:]
     resized = resize_image(pixels, *card_of(model).image_size)
-    if not isinstance(model, Detector):
-        return detect(model, resized, (width, height), threshold)
     model = model.with_limits(max_detections, min(threshold, model.limits.min_score))
     found = detect(model, resized, (width, height), threshold)
     if found.is_cut_short and max_detections is None:
@@ -88,12 +86,10 @@ def predict(
 
 @torch.no_grad()
 def detect(
-    model: nn.Module, resized: Tensor, size: tuple[int, int], threshold: float = 0.0
+    model: Detector, resized: Tensor, size: tuple[int, int], threshold: float = 0.0
 ) -> Detections:
     """Run `model` on a resized image, and scale the result to the original (width, height)."""
-    limit = None
-    if isinstance(model, Detector):
-        limit, model = model.limits.max_detections, model.with_lazy_masks()
+    limit, model = model.limits.max_detections, model.with_lazy_masks()
     image = resized.to(next(model.parameters()).device, non_blocking=True)
     (found,) = model([image / 255 if image.dtype == torch.uint8 else image.float()])
     scores = found["scores"].float().cpu()

@@ -13,6 +13,7 @@ from unihead_models.detectors.released_keys import OPTIONAL, ReleasedForm
 from unihead_models.errors import UserError
 from unihead_models.factory import ModelName, create_model, parse_name
 from unihead_models.pickles import read_checkpoint
+from unihead_models.terminal import first_few
 
 Checkpoint = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -94,14 +95,11 @@ def _translate(
                 state[key] = _reorder_merged_patches(state[key])
     extra = [key for key in unused if not OPTIONAL.search(key)]
     kinds = {"Missing": missing, "Unexpected": extra, "Wrong shape": misshapen}
-    return state, [f"{kind}: {_summary(keys)}." for kind, keys in kinds.items() if keys]
+    return state, [
+        f"{kind}: {first_few(keys, _KEYS_SHOWN)}." for kind, keys in kinds.items() if keys
+    ]
 
 
 def _reorder_merged_patches(weight: Tensor) -> Tensor:
     """Swin's merged inputs go from the released (channel, dy, dx) to timm's (dx, dy, channel)."""
     return weight.unflatten(-1, (-1, 2, 2)).transpose(-1, -3).flatten(-3)
-
-
-def _summary(keys: list[str]) -> str:
-    more = f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else ""
-    return ", ".join(keys[:_KEYS_SHOWN]) + more

@@ -34,14 +34,13 @@ class SeenImages:
         fifth_version: int,
     ) -> "SeenImages":
         """Record a run's two sets."""
-        train_files, val_files = ({s.files[i] for i in range(len(s))} for s in (train, val))
         return cls(
             np.unique(train.identities()).astype(_IDENTITY).tobytes(),
             _place(layout),
             train.source,
             None if val.part == "fifth" else val.source,
             fifth_version,
-            None if train_files & val_files else val.fingerprint(),
+            val.fingerprint() if set(train.files).isdisjoint(val.files) else None,
         )
 
     def after(self, earlier: "SeenImages", val: "DetectionDataset") -> "SeenImages":

@@ -22,6 +22,12 @@ def printable(text: object) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def first_few(names: Sequence[str], limit: int = 3) -> str:
+    """List some names, and count the rest."""
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
 def say(line: str) -> None:
     """Print one line of commentary."""
     _notes.print(printable(line), soft_wrap=True)
@@ -38,8 +44,17 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for column, title in enumerate(header):
         table.add_column(printable(title), justify="right" if column else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(printable, row))
+        table.add_row(*map(cell, row))
     _results.print(table)
+
+
+def cell(value: object) -> str:
+    """Spell a name, a count or a score."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+    return "–" if value is None else printable(value)
 
 
 def progress_bar(enabled: bool = True) -> progress.Progress:

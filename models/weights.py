@@ -11,9 +11,10 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unihead_models.card import PAPER_IMAGE_SIZE, ModelCard, card_of
+from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.files import write_bytes
 from unihead_models.released import load_released
@@ -24,7 +25,7 @@ _CHECKSUM = "sha256"
 _IMPLAUSIBLE = 1e20  # One in four random float32 values is larger.
 
 
-def save(model: nn.Module, path: Path) -> None:
+def save(model: Detector, path: Path) -> None:
     """Write a model's weights and card, in one step."""
     tensors = {key: value.cpu().contiguous().clone() for key, value in model.state_dict().items()}
     header = card_of(model).header()
@@ -32,7 +33,7 @@ def save(model: nn.Module, path: Path) -> None:
     write_bytes(path, safetensors.torch.save(tensors, header))
 
 
-def load(run_or_weights: str | PathLike[str]) -> nn.Module:
+def load(run_or_weights: str | PathLike[str]) -> Detector:
     """Open a weights file, or a run's best weights, as a detector in eval mode on the CPU.
 
     The detector's `classes` are its class names, and its `card` is a `ModelCard`.
@@ -80,7 +81,7 @@ def is_ours(path: Path) -> bool:
 
 def load_checkpoint(
     path: Path, name: str, options: Mapping[str, Any], own_classes: Sequence[str] = ()
-) -> nn.Module:
+) -> Detector:
     """Open a run, our weights file, or the authors' checkpoint of the model `name`.
 
     The authors' files hold no class names. They get COCO's, or else `own_classes` if as many.
@@ -98,7 +99,7 @@ def load_checkpoint(
     return ModelCard(name, classes, PAPER_IMAGE_SIZE, model.options).attach(model).eval()
 
 
-def copy_weights(tensors: Mapping[str, Tensor], model: nn.Module, source: Path) -> None:
+def copy_weights(tensors: Mapping[str, Tensor], model: Detector, source: Path) -> None:
     """Load `tensors` into `model`. A key that is missing, left over or misshapen is an error."""
     own = model.state_dict()
     faults = {
@@ -135,7 +136,7 @@ def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, str]) -> str:
     return digest.hexdigest()
 
 
-def _check_plausible(tensors: Mapping[str, Tensor], untrained: nn.Module, path: Path) -> None:
+def _check_plausible(tensors: Mapping[str, Tensor], untrained: Detector, path: Path) -> None:
     """Without a checksum, look for what a failed copy leaves and training never does."""
     for key, initial in untrained.state_dict().items():
         tensor = tensors.get(key, initial)

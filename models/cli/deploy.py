@@ -1,7 +1,6 @@
 """`unihead predict` and `unihead export`."""
 
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -54,14 +53,14 @@ def export(
     image_size: ImageSize = None,
 ) -> None:
     """Write an ONNX file, post-processing included, and check it against PyTorch."""
-    from unihead_models.card import card_of
+    from unihead_models.card import card_of, with_card
     from unihead_models.data.images import read_image
     from unihead_models.export import export_onnx
     from unihead_models.training.settings import layout_of, settings_beside
 
     detector = open_model(run, model, option, image_size)
     if max_detections:
-        detector = replace(card_of(detector), max_detections=max_detections).attach(detector)
+        detector = with_card(detector, max_detections=max_detections)
     read = partial(read_image, pixel_range=card_of(detector).pixel_range)
     sample = read(image) if image else None
     if sample is None and (layout := layout_of(settings_beside(run))):

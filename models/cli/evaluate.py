@@ -1,9 +1,8 @@
 """`unihead eval`."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -12,11 +11,6 @@ from unihead_models.cli import parameters
 from unihead_models.cli.parameters import DATA_HELP, RUN_HELP
 from unihead_models.errors import UserError
 from unihead_models.terminal import say
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from unihead_models.data import DetectionDataset, Layout
 
 
 def evaluate(
@@ -48,11 +42,14 @@ def evaluate(
     if (run is None) == (detections is None):
         raise UserError("Give either a RUN or --detections RESULTS.json.")
 
+    from unihead_models.card import card_of, with_card
     from unihead_models.data import DataOptions, find_layout
     from unihead_models.evaluation import results as results_files
+    from unihead_models.evaluation.choice import images_for_weights
     from unihead_models.evaluation.detect import detect_dataset
     from unihead_models.evaluation.report import Report
     from unihead_models.plotting import check_plot_path
+    from unihead_models.training.version_1 import recall
 
     layout = find_layout(data, DataOptions(images, orientation, keep_crowds, format))
     if plot:
@@ -64,7 +61,7 @@ def evaluate(
             raise UserError(f"--results would replace {detections}, which is being scored.")
     say(f"Found {layout}.")
     if run:
-        dataset = _images_for(run, layout, split, include_trained)
+        dataset = images_for_weights(layout, split, recall(run, layout), include_trained)
     elif detections:
         dataset = results_files.images_for_results(detections, layout, split)
     crowd = crowding.most_objects(dataset)
@@ -73,7 +70,9 @@ def evaluate(
         say(note)
     if run:
         detector = parameters.open_model(run, model, option, image_size, device, dataset.classes)
-        found = detect_dataset(_limited(detector, max_detections, crowd), dataset)
+        room = max(card_of(detector).max_detections or 0, crowding.limit_for(crowd) or 0)
+        detector = with_card(detector, max_detections=max_detections or room or None)
+        found = detect_dataset(detector, dataset)
     elif detections:
         found = results_files.read_results(detections, dataset)
     if not len(dataset.labels):
@@ -92,21 +91,3 @@ def evaluate(
     if plot:
         report.plot(plot)
         say(f"Wrote {plot}.")
-
-
-def _images_for(
-    run: Path, layout: "Layout", split: str | None, include_trained: bool
-) -> "DetectionDataset":
-    from unihead_models.evaluation.choice import images_for_weights
-    from unihead_models.training.version_1 import recall
-
-    return images_for_weights(layout, split, recall(run, layout), include_trained)
-
-
-def _limited(detector: "nn.Module", asked: int | None, most_objects: int) -> "nn.Module":
-    """Give a detector the limit that was asked for, or else room for the most crowded image."""
-    from unihead_models.card import card_of
-
-    card = card_of(detector)
-    limit = asked or max(card.max_detections or 0, crowding.limit_for(most_objects) or 0)
-    return replace(card, max_detections=limit or None).attach(detector)

@@ -12,9 +12,8 @@ from unihead_models.errors import UserError
 from unihead_models.files import check_writable
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from unihead_models.data import Layout
+    from unihead_models.detectors.base import Detector
 
 MAX_SIDE, MAX_SHORT_SIDE = 8192, 4096
 RUN_HELP = "A run's folder, a weights file, or with --model the authors' checkpoint."
@@ -101,16 +100,11 @@ def check_picture_path(path: Path, layout: "Layout") -> None:
     """Raise if a picture cannot be written to `path`, or would replace one of the data's images."""
     check_writable(path)
     for split in layout.splits if path.exists() else ():
-        if path.resolve() in _images_named(path.name, layout, split):
+        files: list[Path] = []
+        with suppress(UserError):  # A broken split is reported when it is used.
+            files = [Path(file) for file in layout.load(split).files]
+        if any(file.name == path.name and file.samefile(path) for file in files):
             raise UserError(f"{path} is one of the data set's images, so it is left alone.")
-
-
-def _images_named(name: str, layout: "Layout", split: str) -> list[Path]:
-    with suppress(UserError):  # A broken split is reported when it is used.
-        dataset = layout.load(split)
-        files = (Path(dataset.files[index]) for index in range(len(dataset)))
-        return [file.resolve() for file in files if file.name == name]
-    return []
 
 
 def open_model(
@@ -120,12 +114,10 @@ def open_model(
     image_size: tuple[int, int] | None = None,
     device: str = "cpu",
     own_classes: list[str] | None = None,
-) -> "nn.Module":
+) -> "Detector":
     """Load the model that RUN, --model, --option, --image-size and --device describe."""
-    from dataclasses import replace
-
     from unihead_models import weights
-    from unihead_models.card import card_of
+    from unihead_models.card import with_card
     from unihead_models.devices import choose_device
 
     sides, target = short_and_long(image_size), choose_device(device)
@@ -135,6 +127,4 @@ def open_model(
         model = weights.load(run)
     else:
         model = weights.load_checkpoint(run, name, parse_options(options), own_classes or ())
-    if sides:
-        model = replace(card_of(model), image_size=sides).attach(model)
-    return model.to(target)
+    return (with_card(model, image_size=sides) if sides else model).to(target)

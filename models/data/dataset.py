@@ -8,7 +8,7 @@ import copy
 import hashlib
 import os
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
@@ -25,6 +25,7 @@ from unihead_models.data.masks import Rle, decode_mask, to_rle
 from unihead_models.data.records import Size, Split
 from unihead_models.data.survey import map_files
 from unihead_models.errors import UserError
+from unihead_models.terminal import first_few
 
 Target = dict[str, Tensor]
 Part = Literal["whole", "rest", "fifth"]
@@ -45,6 +46,9 @@ class PackedList:
 
     def __getitem__(self, index: int) -> Any:
         return pickle.loads(self.buffer[self._ends[index] : self._ends[index + 1]])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self._ends) - 1))
 
     def take(self, indices: np.ndarray, axis: Literal[0]) -> "PackedList":
         """Return some of the values, as an array's `take` does."""
@@ -186,7 +190,7 @@ class DetectionDataset(Dataset[tuple[Tensor, Target]]):
 
     def image_folder(self) -> Path:
         """Return the innermost folder that holds all the images."""
-        folders = {os.path.dirname(self.files[i]) for i in range(len(self))}  # noqa: PTH120
+        folders = {os.path.dirname(file) for file in self.files}  # noqa: PTH120
         return Path(os.path.commonpath([Path(folder).absolute() for folder in folders]))
 
     def problems(self) -> list[str]:
@@ -196,7 +200,7 @@ class DetectionDataset(Dataset[tuple[Tensor, Target]]):
             problems.append(_FRACTIONS)
         counts = self.class_counts()
         if absent := [name for name, count in zip(self.classes, counts, strict=True) if not count]:
-            problems.append(f"Classes with no objects: {_first_few(absent)}.")
+            problems.append(f"Classes with no objects: {first_few(absent)}.")
         return problems
 
     def class_counts(self) -> list[int]:
@@ -214,8 +218,7 @@ class DetectionDataset(Dataset[tuple[Tensor, Target]]):
     def identities(self) -> np.ndarray:
         """Return a uint64 for each image that follows from its file's contents alone."""
         if self._identities is None:
-            hashes = map_files(lambda index: identity(self.files[index]), range(len(self)))
-            self._identities = np.array(hashes, np.uint64)
+            self._identities = np.array(map_files(identity, list(self.files)), np.uint64)
         return self._identities
 
     def check_headers(self) -> None:
@@ -257,7 +260,7 @@ class DetectionDataset(Dataset[tuple[Tensor, Target]]):
         return bool(self.trained_on.any() and np.abs(self.boxes).max() <= 2)
 
     def _first_files(self, objects: np.ndarray) -> str:
-        return _first_few([Path(self.files[i]).name for i in np.unique(self._image_of[objects])])
+        return first_few([Path(self.files[i]).name for i in np.unique(self._image_of[objects])])
 
 
 def _clip(boxes: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -283,8 +286,3 @@ def _version_1_digest(split: Split) -> str:
     marked = np.array([o.crowd or o.painted or o.difficult for o in objects], bool)
     _, empty = _clip(boxes, sizes.reshape(-1, 2).repeat(counts, axis=0))
     return _digest(split.classes, sizes, np.cumsum([0, *counts]), boxes, labels, ~(empty | marked))
-
-
-def _first_few(names: list[str], limit: int = 3) -> str:
-    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + rest

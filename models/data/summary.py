@@ -9,8 +9,9 @@ from PIL import Image, ImageOps
 
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.splits import WHOLE, Layout
-from unihead_models.drawing import draw_objects, save_image
+from unihead_models.drawing import draw_objects, encode_image
 from unihead_models.errors import UserError
+from unihead_models.files import write_bytes
 from unihead_models.terminal import progress_bar, show, show_table
 
 _SHEET_COLUMNS, _SHEET_SAMPLES, _CELL, _GAP = 4, 12, 440, 6
@@ -27,7 +28,7 @@ def summarise(layout: Layout, decode: bool) -> dict[str, Any]:
     if not any(name.lower().startswith("val") for name in layout.splits):
         summary["problems"].append("With no validation split, training holds out a fixed fifth.")
     decoded: set[str] = set()
-    for name in _distinct_splits(layout):
+    for name in [name for name in layout.splits if name != WHOLE] or [WHOLE]:
         try:
             dataset = layout.load(name)
             summary["splits"][name] = _counts(dataset)
@@ -49,9 +50,9 @@ def show_summary(summary: dict[str, Any]) -> None:
     if splits := summary["splits"]:
         keys = ("images", "images_without_objects", "objects", "crowd", "difficult", "masks")
         header = ("split", "images", "empty", "objects", "crowd", "difficult", "masks")
-        show_table(header, [(name, *(_cell(s[key]) for key in keys)) for name, s in splits.items()])
+        show_table(header, [(name, *(s[key] for key in keys)) for name, s in splits.items()])
         classes = dict.fromkeys(name for split in splits.values() for name in split["classes"])
-        rows = [(c, *(_cell(s["classes"].get(c, 0)) for s in splits.values())) for c in classes]
+        rows = [(c, *(s["classes"].get(c, 0) for s in splits.values())) for c in classes]
         show_table(("class", *splits), rows)
     for name, folder in summary["image_folders"].items():
         show(f"The images of {name} are in {folder}.")
@@ -71,11 +72,7 @@ def draw_sheet(dataset: DetectionDataset, path: Path) -> None:
     for position, picture in enumerate(pictures):
         row, column = divmod(position, columns)
         sheet.paste(picture, (column * width + _GAP // 2, row * height + _GAP // 2))
-    save_image(sheet, path)
-
-
-def _distinct_splits(layout: Layout) -> list[str]:
-    return [name for name in layout.splits if name != WHOLE] or [WHOLE]
+    write_bytes(path, encode_image(sheet, path))
 
 
 def _counts(dataset: DetectionDataset) -> dict[str, Any]:
@@ -106,10 +103,6 @@ def _decoding_errors(dataset: DetectionDataset, decoded: set[str]) -> list[str]:
     if len(errors) > _MAX_ERRORS:
         errors[_MAX_ERRORS:] = [f"{len(errors) - _MAX_ERRORS:,} more bad images in {dataset.name}."]
     return errors
-
-
-def _cell(value: int | bool) -> str:
-    return ("no", "yes")[value] if isinstance(value, bool) else f"{value:,}"
 
 
 def _sample(dataset: DetectionDataset, index: int) -> Image.Image:

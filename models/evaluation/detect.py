@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from torch import nn
-
 from unihead_models.card import card_of
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.loading import scoring_loader
+from unihead_models.detectors.base import Detector
 from unihead_models.devices import default_workers
 from unihead_models.errors import UserError
 from unihead_models.inference import Detections, detect
-from unihead_models.terminal import progress_bar, say
+from unihead_models.terminal import first_few, progress_bar, say
 
 
-def detect_dataset(model: nn.Module, dataset: DetectionDataset) -> list[Detections]:
+def detect_dataset(model: Detector, dataset: DetectionDataset) -> list[Detections]:
     """Return the detections of every image, showing progress."""
     if unknown := unknown_classes(card_of(model).classes, dataset):
         say(f"Classes that the model does not know, and that score 0: {', '.join(unknown)}.")
@@ -26,7 +25,7 @@ def detect_dataset(model: nn.Module, dataset: DetectionDataset) -> list[Detectio
 
 
 def detect_images(
-    model: nn.Module, dataset: DetectionDataset, indices: Sequence[int], workers: int
+    model: Detector, dataset: DetectionDataset, indices: Sequence[int], workers: int
 ) -> Iterator[Detections]:
     """Yield the detections of each image in `indices`, labelled with the data set's classes."""
     device = next(model.parameters()).device
@@ -41,8 +40,8 @@ def unknown_classes(known: Sequence[str], dataset: DetectionDataset) -> list[str
     """Return the classes that occur in a data set and not in `known`. Raise if none matches."""
     if not set(known) & set(dataset.classes):
         raise UserError(
-            f"Classes are matched by name, and the model's ({', '.join(known[:5])}) have none in "
-            f"common with those of {dataset.name!r} ({', '.join(dataset.classes[:5])})."
+            f"Classes are matched by name, and the model's ({first_few(known)}) have none in "
+            f"common with those of {dataset.name!r} ({first_few(dataset.classes)})."
         )
     counts = zip(dataset.classes, dataset.class_counts(), strict=True)
     return [name for name, count in counts if count and name not in known]

@@ -14,7 +14,7 @@ from unihead_models.evaluation.coco import CocoScores, score_coco
 from unihead_models.evaluation.voc import score_voc
 from unihead_models.inference import Detections
 from unihead_models.plotting import name_font, save_figure
-from unihead_models.terminal import printable, show, show_table
+from unihead_models.terminal import cell, printable, show, show_table
 
 MAX_PLOTTED_CLASSES = 80
 _PLOTTED_IOUS = {0: "IoU 0.5", 5: "IoU 0.75", 8: "IoU 0.9"}  # By position among COCO's ten.
@@ -56,14 +56,14 @@ class Report:
         kinds = {"boxes": self._boxes, "masks": self._masks}
         summaries = {kind: scores.summary() for kind, scores in kinds.items() if scores}
         columns = ("AP", "AP50", "AP75", "APs", "APm", "APl", f"AR{self._limit}")
-        rows = [(kind, *(_cell(row[key]) for key in columns)) for kind, row in summaries.items()]
+        rows = [(kind, *(row[key] for key in columns)) for kind, row in summaries.items()]
         show_table(("COCO", *columns), rows)
         if means := self._voc_means():
-            old, new = map(_cell, means.values())
+            old, new = map(cell, means.values())
             show(f"Pascal VOC mAP: {old} by the 2007 rule, {new} by the 2012 rule")
         per_class = [self._class_figures(label) for label in range(len(self._objects))]
         named = zip(self._dataset.classes, per_class, strict=True)
-        show_table(("class", *per_class[0]), [(n, *map(_cell, row.values())) for n, row in named])
+        show_table(("class", *per_class[0]), [(n, *row.values()) for n, row in named])
 
     def plot(self, path: Path) -> None:
         """Plot the boxes' precision against recall, for all classes and for the commonest each."""
@@ -108,9 +108,3 @@ class Report:
 
 def _prefixed(prefix: str, figures: dict[str, float | None]) -> dict[str, float | None]:
     return {prefix + key: value for key, value in figures.items()}
-
-
-def _cell(value: float | None) -> str:
-    if value is None:
-        return "–"
-    return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"

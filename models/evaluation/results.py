@@ -4,7 +4,6 @@ The format cannot tell an image with no detections from one that was never looke
 file beside ours lists the images that they cover.
 """
 
-import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,10 +21,9 @@ from unihead_models.errors import UserError
 from unihead_models.evaluation.choice import default_split
 from unihead_models.evaluation.coco import to_xywh
 from unihead_models.files import (
-    MAX_JSON_BYTES,
     check_writable,
+    checksum,
     no_garbage_collection,
-    read_bytes,
     read_json,
     write_json,
 )
@@ -81,9 +79,9 @@ def write_results(path: Path, dataset: DetectionDataset, found: Sequence[Detecti
     write_json(path, entries)
     coverage = {
         "format_version": _COVERAGE_VERSION,
-        "results_sha256": _checksum(path),
+        "results_sha256": checksum(path),
         **{key: getattr(dataset, key) for key in ("name", "source", "part")},
-        "image_ids": [dataset.ids[index] for index in range(len(dataset))],
+        "image_ids": list(dataset.ids),
     }
     write_json(_coverage_path(path), coverage)
 
@@ -103,12 +101,10 @@ def images_for_results(path: Path, layout: Layout, split: str | None) -> Detecti
 
 
 def _covered_images(path: Path, layout: Layout) -> DetectionDataset | None:
-    with suppress(UserError, LookupError, TypeError, ValueError):  # It is absent, or not for these.
+    with suppress(LookupError, OSError, TypeError, ValueError):  # It is absent, or not for these.
         coverage = read_json(_coverage_path(path))
-        if (coverage["format_version"], coverage["results_sha256"]) == (
-            _COVERAGE_VERSION,
-            _checksum(path),
-        ):
+        is_current = coverage["format_version"] == _COVERAGE_VERSION
+        if is_current and coverage["results_sha256"] == checksum(path):
             whole = layout.load(coverage["source"])
             index_of = _index_of(whole)
             indices = [index_of[id_key(image)] for image in coverage["image_ids"]]
@@ -152,12 +148,8 @@ def _coverage_path(path: Path) -> Path:
     return path.with_name(path.name + _COVERAGE_SUFFIX)
 
 
-def _checksum(path: Path) -> str:
-    return hashlib.sha256(read_bytes(path, MAX_JSON_BYTES)).hexdigest()
-
-
 def _index_of(dataset: DetectionDataset) -> dict[str, int]:
-    return {id_key(dataset.ids[index]): index for index in range(len(dataset))}
+    return {id_key(image): index for index, image in enumerate(dataset.ids)}
 
 
 @no_garbage_collection()

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from torch import nn
 
+from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.files import PARTIAL_SUFFIX, read_json, write_bytes, write_json
 from unihead_models.plotting import save_figure
@@ -109,7 +109,7 @@ class RunFolder:
             raise self._occupied(f"its {LOG} is not as `unihead train` wrote it") from error
         return []
 
-    def report(self, history: Sequence[Epoch], last_model: nn.Module | None) -> None:
+    def report(self, history: Sequence[Epoch], last_model: Detector | None) -> None:
         """Say how the run ended. Weights that have gone since are written again, if possible."""
         top, best, last = best_epoch(history), self.path / BEST_WEIGHTS, self.path / LAST_WEIGHTS
         for path in (best, last) if top is history[-1] else (last,):

@@ -1,6 +1,5 @@
 """`settings.json`: what a run was started with, and so what makes a command the same run."""
 
-import hashlib
 import json
 from collections.abc import Collection
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any
 
 from unihead_models.data import DataOptions, DetectionDataset, Layout, find_layout
 from unihead_models.errors import UserError
-from unihead_models.files import read_json
+from unihead_models.files import checksum, read_json
 from unihead_models.training.job import Job
 from unihead_models.training.recipe import Recipe
 from unihead_models.weights import weights_file
@@ -65,7 +64,7 @@ def settings_of(
 def _checksum(run_or_weights: Path | None) -> str | None:
     with suppress(UserError, OSError):  # It is not needed to resume, and is reported otherwise.
         if run_or_weights:
-            return hashlib.sha256(weights_file(run_or_weights).read_bytes()).hexdigest()
+            return checksum(weights_file(run_or_weights))
     return None
 
 

@@ -4,9 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from torch import nn
-
 from unihead_models.card import ModelCard, card_of
+from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.training.checkpoint import Checkpoint, card_in
 from unihead_models.weights import (
@@ -18,7 +17,7 @@ from unihead_models.weights import (
 )
 
 
-def from_imagenet(card: ModelCard) -> nn.Module:
+def from_imagenet(card: ModelCard) -> Detector:
     """Build the detector on a backbone that timm downloads, or finds in its cache."""
     try:
         return card.build(pretrained_backbone=True)
@@ -31,7 +30,7 @@ def from_imagenet(card: ModelCard) -> nn.Module:
         ) from error
 
 
-def from_detector(card: ModelCard, path: Path) -> nn.Module:
+def from_detector(card: ModelCard, path: Path) -> Detector:
     """Build the detector from a trained one. Its class layers start afresh for other classes."""
     source = load_checkpoint(path, card.name, card.options)
     trained = card_of(source)
@@ -47,7 +46,7 @@ def from_detector(card: ModelCard, path: Path) -> nn.Module:
     return model
 
 
-def from_checkpoint(card: ModelCard, checkpoint: Checkpoint, path: Path) -> nn.Module:
+def from_checkpoint(card: ModelCard, checkpoint: Checkpoint, path: Path) -> Detector:
     """Build the detector as its run left it. What it started from need not exist any more."""
     stored = card_in(checkpoint, path)
     if stored is None:  # Format version 1 keeps a fine-tuned model's options only in its weights.

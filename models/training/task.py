@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.loading import Batch, SimilarShapeSampler, training_loader
 from unihead_models.data.transforms import Augmentation
+from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.evaluation.coco import score_coco
 from unihead_models.evaluation.detect import detect_images
@@ -32,7 +33,7 @@ class DetectionTask(lightning.LightningModule):
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Detector,
         recipe: Recipe,
         train_set: DetectionDataset,
         val_set: DetectionDataset,

@@ -1,16 +1,16 @@
 """`unihead train`: from a model's name and a data set to a folder of trained weights."""
 
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import torch
 from lightning.pytorch.utilities import rank_zero_only
-from torch import nn
 
 from unihead_models import crowding
-from unihead_models.card import ModelCard, card_of
+from unihead_models.card import ModelCard, card_of, with_card
 from unihead_models.data import DetectionDataset, Layout, find_layout
 from unihead_models.data.contrast import RANGE_OF_THE_TYPE
+from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.evaluation.detect import unknown_classes
 from unihead_models.factory import parse_name
@@ -91,8 +91,7 @@ def _train(job: Job, machine: Machine, folder: RunFolder) -> None:
     if card_of(model).seen is None:  # A new run, or a checkpoint of format version 1.
         seen = _seen_images(job, layout, train_set, val_set, version)
         pixel_range = RANGE_OF_THE_TYPE if checkpoint else train_set.pixel_range
-        card = replace(card_of(model), max_detections=limit, pixel_range=pixel_range, seen=seen)
-        model = card.attach(model)
+        model = with_card(model, max_detections=limit, pixel_range=pixel_range, seen=seen)
     train_set.pixel_range = val_set.pixel_range = card_of(model).pixel_range or val_set.pixel_range
     capacity.check_memory(model, train_set.sizes, recipe, passes, machine)
     if machine.compile:
@@ -160,7 +159,7 @@ def _detection_limits(
     return limit, job.max_detections or crowding.limit_for(in_val) or crowding.COCO_LIMIT
 
 
-def _initial_model(job: Job, card: ModelCard) -> nn.Module:
+def _initial_model(job: Job, card: ModelCard) -> Detector:
     if job.weights:
         return start.from_detector(card, job.weights)
     return card.build() if job.from_scratch else start.from_imagenet(card)

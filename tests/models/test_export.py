@@ -6,6 +6,7 @@ import torch
 
 from tests.models.samples import CLASSES, OBJECTS, confident_model, picture, unihead
 from unihead_models import export
+from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.weights import save
 from unihead_ops import deform_conv2d
@@ -62,11 +63,11 @@ def test_matching_ignores_order_and_nothing_else():
     assert export.count_matches(found, [output[:0] for output in found]) == 0
 
 
-class Brightest(torch.nn.Module):
+class Brightest(Detector):
     """A tiny detector whose exported form can be made to differ."""
 
     def __init__(self, fault):
-        super().__init__()
+        super().__init__(backbone=None, num_classes=3)
         self.fault = fault
 
     def detect(self, image):

@@ -23,21 +23,22 @@ from tests.models.samples import (
 from unihead_models import annotate, predict, predictions
 from unihead_models.data.images import IMAGE_SUFFIXES, read_image
 from unihead_models.data.masks import decode_mask
+from unihead_models.detectors.base import Detector
 from unihead_models.drawing import draw_objects
 from unihead_models.errors import UserError
 from unihead_models.weights import ModelCard, save
 
 
-class RedFinder(torch.nn.Module):
+class RedFinder(Detector):
     """Reports the red area of whatever it is given, so the right answer is known at any size."""
 
     def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(1))
+        super().__init__(torch.nn.Linear(1, 1), num_classes=2)
+        self.seen = []
 
     def forward(self, images):
-        (self.seen,) = images
-        red = self.seen[0] > 135 / 255
+        self.seen[:] = images
+        red = images[0][0] > 135 / 255
         rows, columns = red.nonzero().T
         box = torch.stack([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
         found = {"boxes": box[None].float(), "masks": red[None, None].float()}
@@ -68,7 +69,7 @@ def test_results_are_in_the_original_pixels(tmp_path, form):
         "float": pil_to_tensor(image) / 255,
     }[form]
     found = predict(model, given)
-    assert model.seen.shape == (3, 50, 80)
+    assert model.seen[0].shape == (3, 50, 80)
     assert (found.boxes.tolist(), found.names) == ([[40, 20, 120, 60]], ["dog"])
     np.testing.assert_array_equal(decode_mask(found.masks[0]), np.asarray(image)[..., 0] > 135)
     assert len(predict(model, given, threshold=0.7)) == 0
