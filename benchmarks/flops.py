@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.report.tables import milliseconds, table
-from unihead_models import create_model, flops
+from unihead_models import create_model
+from unihead_models.detectors import flops
 from unihead_ops import use_backend
 from unihead_ops._measure import clocks
 

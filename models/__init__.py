@@ -3,25 +3,30 @@
 The public names are imported on first use, so that the command line starts without torch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from unihead_models.storage.former_paths import FormerPaths
+
 if TYPE_CHECKING:
     from unihead_models import data
-    from unihead_models.factory import create_model, list_models
-    from unihead_models.inference import predict
-    from unihead_models.released import load_released
-    from unihead_models.weights import load
+    from unihead_models.deploy.inference import predict
+    from unihead_models.detectors.factory import create_model, list_models
+    from unihead_models.storage.released import load_released
+    from unihead_models.storage.weights import load
 
 __all__ = ["create_model", "data", "list_models", "load", "load_released", "predict"]
 
 _MODULE_OF = {
-    "create_model": "factory",
-    "list_models": "factory",
-    "load": "weights",
-    "load_released": "released",
-    "predict": "inference",
+    "create_model": "detectors.factory",
+    "list_models": "detectors.factory",
+    "load": "storage.weights",
+    "load_released": "storage.released",
+    "predict": "deploy.inference",
 }
+
+sys.meta_path.insert(0, FormerPaths())
 
 
 def __getattr__(name: str) -> Any:

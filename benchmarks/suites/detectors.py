@@ -11,9 +11,9 @@ from benchmarks.harness import OURS, Benchmark, Contender, Settings, assemblies,
 from benchmarks.harness.targets import OBJECTS_PER_IMAGE, random_target
 from unihead_models import create_model
 from unihead_models.detectors.base import Detector
+from unihead_models.detectors.factory import FAMILIES
 from unihead_models.detectors.rcnn import FasterRCNN
 from unihead_models.detectors.tsst import TSST
-from unihead_models.factory import FAMILIES
 from unihead_ops._measure import clocks
 from unihead_ops._measure.inputs import Shape
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from unihead_models.inputs import Normalization, round_up
+from unihead_models.parts.inputs import Normalization, round_up
 
 
 @dataclass(frozen=True)

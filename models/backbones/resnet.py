@@ -3,7 +3,7 @@
 from timm.models.resnet import Bottleneck
 
 from unihead_models.backbones.base import Backbone, Freezing
-from unihead_models.inputs import Normalization
+from unihead_models.parts.inputs import Normalization
 
 _CAFFE_INPUT = Normalization(
     mean=(103.53 / 255, 116.28 / 255, 123.675 / 255), std=(1 / 255,) * 3, bgr=True

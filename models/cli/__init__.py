@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             'pip install ".[models]"'
         )
     from unihead_models.cli.app import app
-    from unihead_models.terminal import say
+    from unihead_models.common.terminal import say
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -33,7 +33,7 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Detect objects in images, and write annotated copies and JSON."""
-    from unihead_models.annotate import annotate_files
+    from unihead_models.deploy.annotate import annotate_files
 
     if not 0 <= threshold <= 1:  # NaN passes the option's own limits.
         raise UserError(f"--threshold must be from 0 to 1, and is {threshold}.")
@@ -53,10 +53,10 @@ def export(
     image_size: ImageSize = None,
 ) -> None:
     """Write an ONNX file, post-processing included, and check it against PyTorch."""
-    from unihead_models.card import card_of, with_card
     from unihead_models.data.images import read_image
-    from unihead_models.export import export_onnx
-    from unihead_models.training.settings import layout_of, settings_beside
+    from unihead_models.deploy.export import export_onnx
+    from unihead_models.storage.card import card_of, with_card
+    from unihead_models.storage.settings import layout_of, settings_beside
 
     detector = open_model(run, model, option, image_size)
     if max_detections:

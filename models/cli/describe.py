@@ -8,8 +8,8 @@ from typer import Argument, Exit, Option
 
 from unihead_models.cli import parameters
 from unihead_models.cli.parameters import DATA_HELP, AsJson, ModelOptions
+from unihead_models.common.terminal import say, show
 from unihead_models.errors import UserError
-from unihead_models.terminal import say, show
 
 
 def data(
@@ -46,7 +46,7 @@ def data(
 
 def models() -> None:
     """List the models' names."""
-    from unihead_models.factory import list_models
+    from unihead_models.detectors.factory import list_models
 
     for name in list_models():
         show(name)
@@ -64,7 +64,7 @@ def flops(
     parameters.check_sides(image_size, "--image-size")
     options = parameters.parse_options(option)
 
-    from unihead_models.flops import count
+    from unihead_models.detectors.flops import count
 
     try:
         cost = count(model, image_size, **options)

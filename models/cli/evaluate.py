@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from unihead_models import crowding
 from unihead_models.cli import parameters
 from unihead_models.cli.parameters import DATA_HELP, RUN_HELP
+from unihead_models.common.terminal import say
+from unihead_models.deploy import crowding
 from unihead_models.errors import UserError
-from unihead_models.terminal import say
 
 
 def evaluate(
@@ -42,14 +42,14 @@ def evaluate(
     if (run is None) == (detections is None):
         raise UserError("Give either a RUN or --detections RESULTS.json.")
 
-    from unihead_models.card import card_of, with_card
+    from unihead_models.common.plotting import check_plot_path
     from unihead_models.data import DataOptions, find_layout
     from unihead_models.evaluation import results as results_files
     from unihead_models.evaluation.choice import images_for_weights
     from unihead_models.evaluation.detect import detect_dataset
     from unihead_models.evaluation.report import Report
-    from unihead_models.plotting import check_plot_path
-    from unihead_models.training.version_1 import recall
+    from unihead_models.storage.card import card_of, with_card
+    from unihead_models.storage.version_1 import recall
 
     layout = find_layout(data, DataOptions(images, orientation, keep_crowds, format))
     if plot:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from unihead_models.crowding import MAX_DETECTIONS
+from unihead_models.common.files import check_writable
+from unihead_models.deploy.crowding import MAX_DETECTIONS
 from unihead_models.errors import UserError
-from unihead_models.files import check_writable
 
 if TYPE_CHECKING:
     from unihead_models.data import Layout
@@ -116,9 +116,9 @@ def open_model(
     own_classes: list[str] | None = None,
 ) -> "Detector":
     """Load the model that RUN, --model, --option, --image-size and --device describe."""
-    from unihead_models import weights
-    from unihead_models.card import with_card
-    from unihead_models.devices import choose_device
+    from unihead_models.common.devices import choose_device
+    from unihead_models.storage import weights
+    from unihead_models.storage.card import with_card
 
     sides, target = short_and_long(image_size), choose_device(device)
     if options and (name is None or weights.is_ours(run)):

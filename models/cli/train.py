@@ -75,9 +75,9 @@ def train(
         raise UserError(f"--lr must be above 0, and is {lr}.")
     name = model or DEFAULT_MODEL
 
+    from unihead_models.common.terminal import say
     from unihead_models.data import DataOptions, shapes
-    from unihead_models.factory import parse_name
-    from unihead_models.terminal import say
+    from unihead_models.detectors.factory import parse_name
     from unihead_models.training import train as training
     from unihead_models.training.job import Job
     from unihead_models.training.machine import Machine

@@ -7,6 +7,7 @@ from itertools import repeat
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from unihead_models.common.files import read_json
 from unihead_models.data.options import DataOptions
 from unihead_models.data.places import Places
 from unihead_models.data.records import (
@@ -23,7 +24,6 @@ from unihead_models.data.records import (
     stated_size,
 )
 from unihead_models.errors import UserError
-from unihead_models.files import read_json
 
 Entry = dict[str, Any]
 

@@ -20,12 +20,12 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms.v2.functional import resize_bounding_boxes
 
+from unihead_models.common.terminal import first_few
 from unihead_models.data.images import identity, read_header, read_image
 from unihead_models.data.masks import Rle, decode_mask, to_rle
 from unihead_models.data.records import Size, Split
 from unihead_models.data.survey import map_files
 from unihead_models.errors import UserError
-from unihead_models.terminal import first_few
 
 Target = dict[str, Tensor]
 Part = Literal["whole", "rest", "fifth"]

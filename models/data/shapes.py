@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from unihead_models.files import write_bytes, write_json
+from unihead_models.common.files import write_bytes, write_json
 
 SIDE = 128
 _CORNERS = {"circle": 32, "square": 4, "triangle": 3}

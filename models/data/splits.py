@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from unihead_models.common.files import no_garbage_collection
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.fifth import hold_out_fifth
 from unihead_models.data.options import DataOptions
 from unihead_models.data.survey import Reader, Survey
 from unihead_models.errors import UserError
-from unihead_models.files import no_garbage_collection
 
 WHOLE = "all"  # The one split of a data set that names none.
 _VALIDATION_NAMES = ("val", "valid", "validation")

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from unihead_models.common.drawing import draw_objects, encode_image
+from unihead_models.common.files import write_bytes
+from unihead_models.common.terminal import progress_bar, show, show_table
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.splits import WHOLE, Layout
-from unihead_models.drawing import draw_objects, encode_image
 from unihead_models.errors import UserError
-from unihead_models.files import write_bytes
-from unihead_models.terminal import progress_bar, show, show_table
 
 _SHEET_COLUMNS, _SHEET_SAMPLES, _CELL, _GAP = 4, 12, 440, 6
 _MAX_ERRORS = 20  # for each split

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from unihead_models.common.files import read_bytes
 from unihead_models.data.folders import FileFinder, list_files, subfolders
 from unihead_models.data.images import IMAGE_SUFFIXES
 from unihead_models.data.options import DataOptions
@@ -14,7 +15,6 @@ from unihead_models.data.places import SPLIT_NAME, Places
 from unihead_models.data.records import Id, LabelledImage, Split
 from unihead_models.data.voc_xml import Annotation, may_be_voc, read_annotation
 from unihead_models.errors import UserError
-from unihead_models.files import read_bytes
 
 MAX_LIST_BYTES = 256 << 20
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from lxml import etree
 
+from unihead_models.common.files import read_bytes
 from unihead_models.data.records import LabelledObject, Size, class_name, flag, number, stated_size
 from unihead_models.errors import UserError
-from unihead_models.files import read_bytes
 
 MAX_XML_BYTES = 16 << 20
 

@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from unihead_models.anchors import Grid
-from unihead_models.assigners import assign_atss
-from unihead_models.boxes import DeltaCoder
 from unihead_models.detectors.base import Losses
 from unihead_models.detectors.centerness import CenternessDetector
 from unihead_models.detectors.one_stage import Predictions
 from unihead_models.detectors.released_keys import one_stage_form
-from unihead_models.inputs import Objects
+from unihead_models.parts.anchors import Grid
+from unihead_models.parts.assigners import assign_atss
+from unihead_models.parts.boxes import DeltaCoder
+from unihead_models.parts.inputs import Objects
 
 
 class ATSS(CenternessDetector):

@@ -9,11 +9,11 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from unihead_models.anchors import SIZE_MULTIPLE
 from unihead_models.backbones import Backbone, Freezing
 from unihead_models.detectors.released_keys import ReleasedForm
-from unihead_models.inputs import ImageBatch, Objects, Target, check_targets, checking_values
-from unihead_models.postprocess import Detections, Limits
+from unihead_models.parts.anchors import SIZE_MULTIPLE
+from unihead_models.parts.inputs import ImageBatch, Objects, Target, check_targets, checking_values
+from unihead_models.parts.postprocess import Detections, Limits
 
 Losses = dict[str, Tensor]
 Module = TypeVar("Module", bound=nn.Module)

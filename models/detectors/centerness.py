@@ -3,10 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from unihead_models.anchors import STRIDES, Grid
-from unihead_models.assigners import Assignment
 from unihead_models.backbones import Backbone
-from unihead_models.boxes import centerness
 from unihead_models.detectors.base import Losses
 from unihead_models.detectors.one_stage import (
     Levels,
@@ -14,8 +11,11 @@ from unihead_models.detectors.one_stage import (
     Predictions,
     apply_to_levels,
 )
-from unihead_models.layers import LevelScales, flatten_levels, head_conv, with_class_prior
-from unihead_models.losses import focal_loss, giou_loss, mean_over_processes
+from unihead_models.parts.anchors import STRIDES, Grid
+from unihead_models.parts.assigners import Assignment
+from unihead_models.parts.boxes import centerness
+from unihead_models.parts.layers import LevelScales, flatten_levels, head_conv, with_class_prior
+from unihead_models.parts.losses import focal_loss, giou_loss, mean_over_processes
 
 
 class CenternessDetector(OneStageDetector):

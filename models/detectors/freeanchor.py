@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from unihead_models.anchors import Grid
-from unihead_models.boxes import DeltaCoder, iou
 from unihead_models.detectors.base import Losses, PaperRecipe
 from unihead_models.detectors.one_stage import Predictions
 from unihead_models.detectors.retinanet import RetinaNet
-from unihead_models.inputs import Objects
-from unihead_models.losses import smooth_l1_loss
+from unihead_models.parts.anchors import Grid
+from unihead_models.parts.boxes import DeltaCoder, iou
+from unihead_models.parts.inputs import Objects
+from unihead_models.parts.losses import smooth_l1_loss
 
 BAG_SIZE = 50
 _WELL_PLACED_IOU = 0.6

@@ -6,10 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from unihead_models.anchors import STRIDES, Grid
-from unihead_models.assigners import assign_atss
 from unihead_models.backbones import Backbone
-from unihead_models.boxes import from_distances, iou, to_distances
 from unihead_models.detectors.base import Losses
 from unihead_models.detectors.one_stage import (
     Levels,
@@ -18,9 +15,12 @@ from unihead_models.detectors.one_stage import (
     apply_to_levels,
 )
 from unihead_models.detectors.released_keys import one_stage_form
-from unihead_models.inputs import Objects
-from unihead_models.layers import LevelScales, flatten_levels, head_conv, with_class_prior
-from unihead_models.losses import (
+from unihead_models.parts.anchors import STRIDES, Grid
+from unihead_models.parts.assigners import assign_atss
+from unihead_models.parts.boxes import from_distances, iou, to_distances
+from unihead_models.parts.inputs import Objects
+from unihead_models.parts.layers import LevelScales, flatten_levels, head_conv, with_class_prior
+from unihead_models.parts.losses import (
     distribution_focal_loss,
     giou_loss,
     mean_over_processes,

@@ -6,15 +6,15 @@ from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
-from unihead_models.anchors import AnchorShapes, Grid
 from unihead_models.backbones import Backbone
 from unihead_models.backbones.swin import Swin
 from unihead_models.detectors.base import Detector, Losses, full_precision
-from unihead_models.inputs import ImageBatch, Objects, Target
-from unihead_models.layers import flatten_levels
-from unihead_models.necks import FeaturePyramid
-from unihead_models.postprocess import Detections, dense_detections
-from unihead_models.towers import ParallelTower
+from unihead_models.parts.anchors import AnchorShapes, Grid
+from unihead_models.parts.inputs import ImageBatch, Objects, Target
+from unihead_models.parts.layers import flatten_levels
+from unihead_models.parts.necks import FeaturePyramid
+from unihead_models.parts.postprocess import Detections, dense_detections
+from unihead_models.parts.towers import ParallelTower
 
 Levels = Sequence[Tensor]
 

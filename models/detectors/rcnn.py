@@ -14,11 +14,11 @@ from torchvision.ops.poolers import LevelMapper
 
 from unihead_models.backbones import Backbone
 from unihead_models.detectors.base import Detector, Losses, sharing_layers
-from unihead_models.inputs import ImageBatch, Objects, Target
-from unihead_models.layers import WIDTH, head_conv
-from unihead_models.necks import FeaturePyramid
-from unihead_models.postprocess import Detections
-from unihead_models.regions import ChunkedMatcher, LazyMasks, mask_targets
+from unihead_models.parts.inputs import ImageBatch, Objects, Target
+from unihead_models.parts.layers import WIDTH, head_conv
+from unihead_models.parts.necks import FeaturePyramid
+from unihead_models.parts.postprocess import Detections
+from unihead_models.parts.regions import ChunkedMatcher, LazyMasks, mask_targets
 
 _ANCHOR_SIDES = (32, 64, 128, 256, 512)
 _ANCHOR_RATIOS = (0.5, 1.0, 2.0)

@@ -7,15 +7,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from unihead_models.anchors import Grid
-from unihead_models.assigners import Assignment, assign_max_iou, assign_nearest_cell
 from unihead_models.backbones import Backbone
 from unihead_models.detectors.base import Losses, PaperRecipe
 from unihead_models.detectors.one_stage import Levels, OneStageDetector, Predictions
 from unihead_models.detectors.released_keys import one_stage_form
-from unihead_models.inputs import Objects, constant
-from unihead_models.layers import WIDTH, flatten_levels, head_conv, with_class_prior
-from unihead_models.losses import focal_loss, smooth_l1_loss
+from unihead_models.parts.anchors import Grid
+from unihead_models.parts.assigners import Assignment, assign_max_iou, assign_nearest_cell
+from unihead_models.parts.inputs import Objects, constant
+from unihead_models.parts.layers import WIDTH, flatten_levels, head_conv, with_class_prior
+from unihead_models.parts.losses import focal_loss, smooth_l1_loss
 from unihead_ops.nn import DeformConv2d
 
 POINTS = 9

@@ -2,10 +2,7 @@
 
 from torch import Tensor, nn
 
-from unihead_models.anchors import AnchorShapes, Grid
-from unihead_models.assigners import assign_max_iou
 from unihead_models.backbones import Backbone
-from unihead_models.boxes import DeltaCoder
 from unihead_models.detectors.base import Losses
 from unihead_models.detectors.one_stage import (
     Levels,
@@ -14,9 +11,12 @@ from unihead_models.detectors.one_stage import (
     apply_to_levels,
 )
 from unihead_models.detectors.released_keys import one_stage_form
-from unihead_models.inputs import Objects
-from unihead_models.layers import head_conv, with_class_prior
-from unihead_models.losses import focal_loss
+from unihead_models.parts.anchors import AnchorShapes, Grid
+from unihead_models.parts.assigners import assign_max_iou
+from unihead_models.parts.boxes import DeltaCoder
+from unihead_models.parts.inputs import Objects
+from unihead_models.parts.layers import head_conv, with_class_prior
+from unihead_models.parts.losses import focal_loss
 
 
 class RetinaNet(OneStageDetector):

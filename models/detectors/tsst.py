@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from unihead_models.backbones import Backbone, Freezing
-from unihead_models.boxes import clip, from_centres
 from unihead_models.detectors.base import Detector, Losses, PaperRecipe, full_precision
 from unihead_models.detectors.released_keys import TSST_FORM
-from unihead_models.inputs import ImageBatch, Objects, Target, constant
-from unihead_models.layers import WIDTH, conv_block, flatten_levels
-from unihead_models.losses import mean_over_processes
-from unihead_models.postprocess import Detections, Limits, best_pairs, gather_boxes
-from unihead_models.transformer.geometry import TokenLayout, sine_code
-from unihead_models.transformer.layers import (
+from unihead_models.parts.boxes import clip, from_centres
+from unihead_models.parts.inputs import ImageBatch, Objects, Target, constant
+from unihead_models.parts.layers import WIDTH, conv_block, flatten_levels
+from unihead_models.parts.losses import mean_over_processes
+from unihead_models.parts.postprocess import Detections, Limits, best_pairs, gather_boxes
+from unihead_models.parts.transformer.geometry import TokenLayout, sine_code
+from unihead_models.parts.transformer.layers import (
     LEVELS,
     DecoderLayer,
     EncoderLayer,
@@ -26,7 +26,7 @@ from unihead_models.transformer.layers import (
     logit,
     xavier,
 )
-from unihead_models.transformer.set_loss import set_losses
+from unihead_models.parts.transformer.set_loss import set_losses
 
 QUERIES = 300
 _ENCODER_LAYERS = 6

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from unihead_models.common.terminal import say
 from unihead_models.data import DetectionDataset, Layout
 from unihead_models.data.splits import WHOLE
 from unihead_models.errors import UserError
-from unihead_models.seen import SeenImages
-from unihead_models.terminal import say
-from unihead_models.training.version_1 import Recollection
+from unihead_models.storage.seen import SeenImages
+from unihead_models.storage.version_1 import Recollection
 
 
 def default_split(layout: Layout) -> DetectionDataset:

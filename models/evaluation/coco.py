@@ -16,10 +16,10 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 from pycocotools import mask as mask_utils
 
-from unihead_models.crowding import COCO_LIMIT
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.records import id_key
-from unihead_models.inference import Detections
+from unihead_models.deploy.crowding import COCO_LIMIT
+from unihead_models.deploy.inference import Detections
 
 Kind = Literal["bbox", "segm"]
 Annotation = dict[str, Any]

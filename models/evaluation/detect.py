@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from unihead_models.card import card_of
+from unihead_models.common.devices import default_workers
+from unihead_models.common.terminal import first_few, progress_bar, say
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.loading import scoring_loader
+from unihead_models.deploy.inference import Detections, detect
 from unihead_models.detectors.base import Detector
-from unihead_models.devices import default_workers
 from unihead_models.errors import UserError
-from unihead_models.inference import Detections, detect
-from unihead_models.terminal import first_few, progress_bar, say
+from unihead_models.storage.card import card_of
 
 
 def detect_dataset(model: Detector, dataset: DetectionDataset) -> list[Detections]:

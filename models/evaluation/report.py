@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from unihead_models.crowding import COCO_LIMIT
+from unihead_models.common.plotting import name_font, save_figure
+from unihead_models.common.terminal import cell, printable, show, show_table
 from unihead_models.data.dataset import DetectionDataset
+from unihead_models.deploy.crowding import COCO_LIMIT
+from unihead_models.deploy.inference import Detections
 from unihead_models.evaluation.coco import CocoScores, score_coco
 from unihead_models.evaluation.voc import score_voc
-from unihead_models.inference import Detections
-from unihead_models.plotting import name_font, save_figure
-from unihead_models.terminal import cell, printable, show, show_table
 
 MAX_PLOTTED_CLASSES = 80
 _PLOTTED_IOUS = {0: "IoU 0.5", 5: "IoU 0.75", 8: "IoU 0.9"}  # By position among COCO's ten.

@@ -13,22 +13,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from pycocotools import mask as mask_utils
 
-from unihead_models.data import DetectionDataset, Layout
-from unihead_models.data.coco import Entry, for_each_entry, look_up, read_box
-from unihead_models.data.masks import Rle, to_rle
-from unihead_models.data.records import id_key, number
-from unihead_models.errors import UserError
-from unihead_models.evaluation.choice import default_split
-from unihead_models.evaluation.coco import to_xywh
-from unihead_models.files import (
+from unihead_models.common.files import (
     check_writable,
     checksum,
     no_garbage_collection,
     read_json,
     write_json,
 )
-from unihead_models.inference import Detections
-from unihead_models.terminal import say
+from unihead_models.common.terminal import say
+from unihead_models.data import DetectionDataset, Layout
+from unihead_models.data.coco import Entry, for_each_entry, look_up, read_box
+from unihead_models.data.masks import Rle, to_rle
+from unihead_models.data.records import id_key, number
+from unihead_models.deploy.inference import Detections
+from unihead_models.errors import UserError
+from unihead_models.evaluation.choice import default_split
+from unihead_models.evaluation.coco import to_xywh
 
 _COVERAGE_SUFFIX, _COVERAGE_VERSION = ".images", 1
 _HEAD_BYTES = 16 << 20  # More than any first entry takes.

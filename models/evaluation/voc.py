@@ -10,8 +10,8 @@ import numpy as np
 from pycocotools import mask as mask_utils
 
 from unihead_models.data.dataset import DetectionDataset
+from unihead_models.deploy.inference import Detections
 from unihead_models.evaluation.coco import to_xywh
-from unihead_models.inference import Detections
 
 _MIN_IOU = 0.5
 _FALSE, _TRUE, _IGNORED = 0, 1, 2

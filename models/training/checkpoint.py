@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from unihead_models.card import ModelCard
+from unihead_models.common.files import write_bytes
 from unihead_models.errors import UserError
-from unihead_models.files import write_bytes
-from unihead_models.pickles import read_checkpoint
-from unihead_models.training.settings import Settings, differences
+from unihead_models.storage.card import ModelCard
+from unihead_models.storage.pickles import read_checkpoint
+from unihead_models.storage.settings import Settings
+from unihead_models.training.settings import differences
 
 Checkpoint = dict[str, Any]
 

@@ -10,7 +10,7 @@ from typing import Any
 import lightning
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 
-from unihead_models.signals import handling
+from unihead_models.common.signals import handling
 from unihead_models.training.checkpoint import CheckpointIO
 from unihead_models.training.machine import Machine
 from unihead_models.training.recorder import Recorder

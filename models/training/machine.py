@@ -13,7 +13,7 @@ from lightning.pytorch.plugins.environments import (
 )
 from lightning.pytorch.strategies import DDPStrategy
 
-from unihead_models.devices import choose_device, default_workers
+from unihead_models.common.devices import choose_device, default_workers
 from unihead_models.errors import UserError
 
 _LIGHTNING_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from unihead_models.backbones import backbone_class
-from unihead_models.card import PAPER_IMAGE_SIZE
 from unihead_models.data.transforms import Scaling
-from unihead_models.factory import parse_name
+from unihead_models.detectors.factory import parse_name
+from unihead_models.storage.card import PAPER_IMAGE_SIZE
 
 # The papers' runs take at least this many steps, so one that takes fewer is called short.
 LONG_RUN_STEPS = 10_000

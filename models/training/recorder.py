@@ -11,13 +11,13 @@ import lightning
 import torch
 from rich.progress import TaskID
 
-from unihead_models import weights
-from unihead_models.card import card_of
+from unihead_models.common.terminal import progress_bar, say
 from unihead_models.errors import UserError
-from unihead_models.terminal import progress_bar, say
+from unihead_models.storage import weights
+from unihead_models.storage.card import card_of
+from unihead_models.storage.settings import Settings
 from unihead_models.training.checkpoint import Checkpoint, add_run
 from unihead_models.training.run_folder import CHECKPOINT, Epoch, RunFolder, best_epoch
-from unihead_models.training.settings import Settings
 from unihead_models.training.task import DetectionTask
 
 _SECONDS_BETWEEN_LINES = 60  # Where there is no terminal to draw a bar on.

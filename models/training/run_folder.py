@@ -10,20 +10,14 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from unihead_models.common.files import PARTIAL_SUFFIX, read_json, write_bytes, write_json
+from unihead_models.common.plotting import save_figure
+from unihead_models.common.terminal import say
 from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
-from unihead_models.files import PARTIAL_SUFFIX, read_json, write_bytes, write_json
-from unihead_models.plotting import save_figure
-from unihead_models.terminal import say
-from unihead_models.training.settings import (
-    SETTINGS,
-    SETTINGS_VERSION,
-    Settings,
-    describe,
-    differences,
-    version_of,
-)
-from unihead_models.weights import BEST_WEIGHTS, LAST_WEIGHTS, save, weights_file
+from unihead_models.storage.settings import SETTINGS, SETTINGS_VERSION, Settings, version_of
+from unihead_models.storage.weights import BEST_WEIGHTS, LAST_WEIGHTS, save, weights_file
+from unihead_models.training.settings import describe, differences
 
 CHECKPOINT, LOG, PLOT = "resume.ckpt", "log.csv", "progress.png"
 _FILES = (CHECKPOINT, BEST_WEIGHTS, LAST_WEIGHTS, LOG, PLOT, SETTINGS)

@@ -1,22 +1,18 @@
-"""`settings.json`: what a run was started with, and so what makes a command the same run."""
+"""What a run was started with, and so what makes a command the same run."""
 
 import json
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from unihead_models.data import DataOptions, DetectionDataset, Layout, find_layout
+from unihead_models.common.files import checksum
+from unihead_models.data import DetectionDataset
 from unihead_models.errors import UserError
-from unihead_models.files import checksum, read_json
+from unihead_models.storage.settings import Settings
+from unihead_models.storage.weights import weights_file
 from unihead_models.training.job import Job
 from unihead_models.training.recipe import Recipe
-from unihead_models.weights import weights_file
-
-SETTINGS = "settings.json"
-SETTINGS_VERSION = 2
-Settings = dict[str, Any]
 
 # These may change when a run resumes. The data is known by its fingerprints instead.
 _FREE = ("data", "reading", "machine", "accumulate", "start_sha256")
@@ -65,30 +61,6 @@ def _checksum(run_or_weights: Path | None) -> str | None:
     with suppress(UserError, OSError):  # It is not needed to resume, and is reported otherwise.
         if run_or_weights:
             return checksum(weights_file(run_or_weights))
-    return None
-
-
-def settings_beside(run_or_weights: Path) -> Settings:
-    """Return the settings of a run, or of the run that holds a weights file, if it has any."""
-    folder = run_or_weights if run_or_weights.is_dir() else run_or_weights.parent
-    with suppress(UserError):
-        if isinstance(settings := read_json(folder / SETTINGS), dict):
-            return settings
-    return {}
-
-
-def version_of(settings: Settings) -> int:
-    """Return the format version. The first did not state it."""
-    return settings.get("format_version", 1)
-
-
-def layout_of(settings: Settings) -> Layout | None:
-    """Find a run's data set, if it is still where it was."""
-    with suppress(UserError, OSError, KeyError, TypeError):
-        reading = dict(settings.get("reading", {}))
-        if reading.get("images"):
-            reading["images"] = Path(reading["images"])
-        return find_layout(Path(settings["data"]), DataOptions(**reading))
     return None
 
 

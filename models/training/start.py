@@ -4,17 +4,17 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from unihead_models.card import ModelCard, card_of
 from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
-from unihead_models.training.checkpoint import Checkpoint, card_in
-from unihead_models.weights import (
+from unihead_models.storage.card import ModelCard, card_of
+from unihead_models.storage.weights import (
     BEST_WEIGHTS,
     LAST_WEIGHTS,
     copy_weights,
     load_checkpoint,
     read_card,
 )
+from unihead_models.training.checkpoint import Checkpoint, card_in
 
 
 def from_imagenet(card: ModelCard) -> Detector:

@@ -16,11 +16,11 @@ from torch.utils.data import DataLoader
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.loading import Batch, SimilarShapeSampler, training_loader
 from unihead_models.data.transforms import Augmentation
+from unihead_models.deploy.inference import Detections
 from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.evaluation.coco import score_coco
 from unihead_models.evaluation.detect import detect_images
-from unihead_models.inference import Detections
 from unihead_models.training.recipe import Recipe
 
 

@@ -6,17 +6,19 @@ from dataclasses import asdict
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 
-from unihead_models import crowding
-from unihead_models.card import ModelCard, card_of, with_card
+from unihead_models.common.locking import exclusive_use
+from unihead_models.common.terminal import say
 from unihead_models.data import DetectionDataset, Layout, find_layout
 from unihead_models.data.contrast import RANGE_OF_THE_TYPE
+from unihead_models.deploy import crowding
 from unihead_models.detectors.base import Detector
+from unihead_models.detectors.factory import parse_name
 from unihead_models.errors import UserError
 from unihead_models.evaluation.detect import unknown_classes
-from unihead_models.factory import parse_name
-from unihead_models.locking import exclusive_use
-from unihead_models.seen import SeenImages
-from unihead_models.terminal import say
+from unihead_models.storage.card import ModelCard, card_of, with_card
+from unihead_models.storage.seen import SeenImages
+from unihead_models.storage.settings import SETTINGS_VERSION, version_of
+from unihead_models.storage.version_1 import recall
 from unihead_models.training import capacity, start
 from unihead_models.training.checkpoint import CheckpointIO, read_own
 from unihead_models.training.fit import fit
@@ -25,9 +27,8 @@ from unihead_models.training.machine import Machine
 from unihead_models.training.recipe import make_recipe
 from unihead_models.training.recorder import Recorder
 from unihead_models.training.run_folder import RunFolder
-from unihead_models.training.settings import SETTINGS_VERSION, settings_of, version_of
+from unihead_models.training.settings import settings_of
 from unihead_models.training.task import DetectionTask, Stopped
-from unihead_models.training.version_1 import recall
 
 _say_once = rank_zero_only(say)
 _report_once = rank_zero_only(RunFolder.report)

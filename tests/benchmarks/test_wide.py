@@ -11,7 +11,7 @@ from benchmarks.suites.modules import modules
 from benchmarks.suites.parts import parts
 from benchmarks.suites.pipeline import pipeline
 from benchmarks.suites.pipeline.commands import _benchmark, _process
-from unihead_models.factory import FAMILIES
+from unihead_models.detectors.factory import FAMILIES
 
 SETTINGS = Settings(torch.device("cpu"), torch.float32, random_cases=1, image_size=(64, 96))
 COMMANDS = "unihead [a-z]"

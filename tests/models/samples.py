@@ -13,7 +13,7 @@ import torch
 from PIL import ExifTags, Image
 
 from unihead_models.cli import main
-from unihead_models.weights import ModelCard
+from unihead_models.storage.weights import ModelCard
 
 WIDTH, HEIGHT = 64, 48
 CLASSES = ["cat", "dog"]

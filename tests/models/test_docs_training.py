@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.models.samples import OBJECTS, confident_model, picture, status_of, write_coco
-from unihead_models import export
+from unihead_models.deploy import export
 from unihead_models.training import start, train
 
 PAGE = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")

@@ -15,9 +15,9 @@ from torchvision.ops import box_iou
 from benchmarks.harness import OURS, Benchmark, Settings
 from benchmarks.harness.targets import CLASSES
 from benchmarks.suites.parts.scene import Forward, Scene, scenes
-from unihead_models import assigners as ours
-from unihead_models.anchors import STRIDES, AnchorShapes
 from unihead_models.detectors.retinanet import RetinaNet
+from unihead_models.parts import assigners as ours
+from unihead_models.parts.anchors import STRIDES, AnchorShapes
 
 
 def assigners(settings: Settings) -> Iterator[Benchmark]:

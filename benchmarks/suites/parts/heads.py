@@ -16,10 +16,10 @@ from benchmarks.harness import OURS, Benchmark, Settings
 from benchmarks.harness.targets import CLASSES
 from benchmarks.suites.parts.scene import Forward, Scene, scenes
 from unihead_models import create_model
-from unihead_models.anchors import STRIDES
 from unihead_models.detectors.gfl import BINS
 from unihead_models.detectors.one_stage import Predictions
-from unihead_models.postprocess import DETECTIONS_PER_IMAGE
+from unihead_models.parts.anchors import STRIDES
+from unihead_models.parts.postprocess import DETECTIONS_PER_IMAGE
 
 # Each family's name in `create_model`, and its settings in mmdet.
 FAMILIES = {

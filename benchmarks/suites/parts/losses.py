@@ -11,8 +11,8 @@ from torchvision.ops import generalized_box_iou_loss, sigmoid_focal_loss
 from benchmarks.harness import OURS, Benchmark, Settings
 from benchmarks.harness.targets import CLASSES, random_target
 from benchmarks.suites.parts.scene import Forward, Scene, scenes
-from unihead_models import losses as ours
 from unihead_models.detectors.gfl import BINS
+from unihead_models.parts import losses as ours
 
 POSITIVE_SHARE = 0.01
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from benchmarks.harness import OURS, Benchmark, Contender, Settings, sizes
 from benchmarks.harness.targets import CLASSES, random_target
-from unihead_models.anchors import SIZE_MULTIPLE, Grid
-from unihead_models.inputs import Objects, round_up
+from unihead_models.parts.anchors import SIZE_MULTIPLE, Grid
+from unihead_models.parts.inputs import Objects, round_up
 from unihead_ops._measure import clocks
 from unihead_ops._measure.inputs import pyramid
 

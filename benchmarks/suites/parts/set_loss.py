@@ -15,7 +15,7 @@ from benchmarks.harness import OURS, Benchmark, Settings
 from benchmarks.harness.targets import CLASSES
 from benchmarks.suites.parts.scene import Scene, scenes
 from unihead_models.detectors.tsst import QUERIES
-from unihead_models.transformer.set_loss import WEIGHTS, set_losses
+from unihead_models.parts.transformer.set_loss import WEIGHTS, set_losses
 
 
 def set_loss(settings: Settings) -> Iterator[Benchmark]:

@@ -11,7 +11,7 @@ from pycocotools import mask as mask_utils
 
 from benchmarks.harness.targets import CLASSES, OBJECTS_PER_IMAGE, random_target
 from unihead_models.evaluation.coco import to_xywh
-from unihead_models.postprocess import DETECTIONS_PER_IMAGE
+from unihead_models.parts.postprocess import DETECTIONS_PER_IMAGE
 from unihead_ops._measure.inputs import Shape
 
 _CORNERS = 24  # of a polygon, about as in COCO

@@ -26,7 +26,7 @@ from tests.models.training.runs import (
     write_undivided,
 )
 from unihead_models import load, predict
-from unihead_models.locking import exclusive_use
+from unihead_models.common.locking import exclusive_use
 from unihead_models.training import capacity
 from unihead_models.training.task import DetectionTask
 
@@ -63,7 +63,7 @@ def test_one_command_at_a_time_in_a_folder(again, out):
 def test_a_killed_command_frees_its_folder(tmp_path):
     script = """
 import pathlib, sys
-from unihead_models.locking import exclusive_use
+from unihead_models.common.locking import exclusive_use
 with exclusive_use(pathlib.Path(sys.argv[1])):
     print(flush=True)
     input()

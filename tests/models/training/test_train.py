@@ -27,10 +27,10 @@ from tests.models.training.runs import read_log, write_times
 from unihead_models import load
 from unihead_models.data import shapes
 from unihead_models.data.loading import Batch
+from unihead_models.storage.weights import ModelCard
 from unihead_models.training.recorder import Recorder
 from unihead_models.training.start import from_detector
 from unihead_models.training.task import DetectionTask
-from unihead_models.weights import ModelCard
 
 FAMILIES = ["retinanet", "freeanchor", "fcos", "atss", "gflv2", "reppoints", "faster_rcnn"]
 

@@ -1,0 +1,1 @@
+"""What detectors are built from: anchors, assigners, losses, necks and post-processing."""

@@ -1,0 +1,100 @@
+"""Deformable DETR's encoder and decoder layers, and its predictors."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from unihead_models.parts.layers import WIDTH, with_class_prior
+from unihead_models.parts.transformer.geometry import TokenLayout
+from unihead_ops.nn import MSDeformAttn
+from unihead_ops.nn.linear import WideLinear
+
+LEVELS, HEADS, POINTS = 4, 8, 4
+_HIDDEN = 1024
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def xavier(module: _Module) -> _Module:
+    """Makes every matrix of `module` Xavier-uniform."""
+    for parameter in module.parameters():
+        if parameter.ndim > 1:
+            nn.init.xavier_uniform_(parameter)
+    return module
+
+
+class _AddAndNorm(nn.LayerNorm):
+    def __init__(self, dropout: float) -> None:
+        super().__init__(WIDTH)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, update: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(x + self.dropout(update))
+
+
+class EncoderLayer(nn.Module):
+    """Deformable attention into a memory, then a feed-forward network."""
+
+    def __init__(self, dropout: float) -> None:
+        super().__init__()
+        self.attention = MSDeformAttn(WIDTH, LEVELS, HEADS, POINTS)
+        self.attention_norm = _AddAndNorm(dropout)
+        self.expand = xavier(WideLinear(WIDTH, _HIDDEN))
+        self.dropout = nn.Dropout(dropout)
+        self.contract = xavier(WideLinear(_HIDDEN, WIDTH))
+        self.feed_forward_norm = _AddAndNorm(dropout)
+
+    def forward(
+        self, x: Tensor, position: Tensor, references: Tensor, memory: Tensor, layout: TokenLayout
+    ) -> Tensor:
+        """`references` are `(B, N, levels, 2 or 4)`, as from `layout.on_each_level`."""
+        read = self.attention(x + position, references, memory, layout.shapes, None, layout.padding)
+        x = self.attention_norm(x, read)
+        # PyTorch's product of matrices is no view, so overwriting it costs autograd nothing.
+        hidden = self.dropout(self.expand(x.flatten(0, 1)).relu_())
+        return self.feed_forward_norm(x, self.contract(hidden).view_as(x))
+
+
+class DecoderLayer(EncoderLayer):
+    """Self-attention among the queries, then what an encoder layer does."""
+
+    def __init__(self, dropout: float) -> None:
+        super().__init__(dropout)
+        self.self_attention = xavier(nn.MultiheadAttention(WIDTH, HEADS, dropout, batch_first=True))
+        self.self_attention_norm = _AddAndNorm(dropout)
+
+    def forward(
+        self, x: Tensor, position: Tensor, references: Tensor, memory: Tensor, layout: TokenLayout
+    ) -> Tensor:
+        placed = x + position
+        mixed, _ = self.self_attention(placed, placed, x, need_weights=False)
+        x = self.self_attention_norm(x, mixed)
+        return super().forward(x, position, references, memory, layout)
+
+
+class Predictor(nn.Module):
+    """Class logits, and a correction to a box, from a query or token."""
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        self.classifier = with_class_prior(nn.Linear(WIDTH, num_classes))
+        last = nn.Linear(WIDTH, 4)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
+        self.regressor = nn.Sequential(
+            nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU(), last
+        )
+
+    def logits(self, x: Tensor) -> Tensor:
+        """Class logits, in float32."""
+        return self.classifier(x).float()
+
+    def boxes(self, x: Tensor, start_logits: Tensor) -> Tensor:
+        """`(centre, size)` boxes over the image's size, corrected from the logits of others."""
+        return torch.sigmoid(self.regressor(x).float() + start_logits)
+
+
+def logit(boxes: Tensor) -> Tensor:
+    """The inverse of the sigmoid, kept finite."""
+    return (boxes.clamp(min=1e-5) / (1 - boxes).clamp(min=1e-5)).log()

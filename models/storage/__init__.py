@@ -1,0 +1,1 @@
+"""What outlasts a process: weights, their cards, and the authors' checkpoints."""
