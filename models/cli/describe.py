@@ -61,7 +61,7 @@ def flops(
     as_json: AsJson = False,
 ) -> None:
     """Count a model's trainable parameters, and its multiply-adds for one image."""
-    parameters.check_sides(image_size, "--image-size")
+    parameters.check_sides(image_size)
     options = parameters.parse_options(option)
 
     from unihead_models.detectors.flops import count

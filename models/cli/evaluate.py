@@ -64,7 +64,7 @@ def evaluate(
         dataset = images_for_weights(layout, split, recall(run, layout), include_trained)
     elif detections:
         dataset = results_files.images_for_results(detections, layout, split)
-    crowd = crowding.most_objects(dataset)
+    crowd = dataset.most_objects()
     limit = max_detections or crowding.limit_for(crowd) or crowding.COCO_LIMIT
     for note in filter(None, (*dataset.notes, crowding.describe(crowd, limit))):
         say(note)

@@ -79,15 +79,15 @@ def parse_options(pairs: list[str] | None) -> dict[str, Any]:
     return options
 
 
-def check_sides(sides: tuple[int, int] | None, option: str) -> None:
-    """Raise unless both sides of a size are within the limits."""
+def check_sides(sides: tuple[int, int] | None) -> None:
+    """Raise unless both sides of `--image-size` are within the limits."""
     if sides and not 1 <= min(sides) <= max(sides) <= MAX_SIDE:
-        raise UserError(f"{option} takes sides of 1 to {MAX_SIDE} pixels, and got {sides}.")
+        raise UserError(f"--image-size takes sides of 1 to {MAX_SIDE} pixels, and got {sides}.")
 
 
 def short_and_long(image_size: tuple[int, int] | None) -> tuple[int, int] | None:
     """Check `--image-size`, whose two sides may come in either order."""
-    check_sides(image_size, "--image-size")
+    check_sides(image_size)
     if image_size and min(image_size) > MAX_SHORT_SIDE:
         raise UserError(
             f"--image-size takes a short side of up to {MAX_SHORT_SIDE}, and got {image_size}. "

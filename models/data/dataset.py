@@ -207,6 +207,10 @@ class DetectionDataset(Dataset[tuple[Tensor, Target]]):
         """Count each class's objects that training uses."""
         return np.bincount(self.labels[self.trained_on], minlength=len(self.classes)).tolist()
 
+    def most_objects(self) -> int:
+        """Count the objects in the most crowded image."""
+        return int(np.diff(self._starts).max())
+
     def count_empty_images(self) -> int:
         """Count the images with no object that training uses."""
         return len(self) - len(np.unique(self._image_of[self.trained_on]))

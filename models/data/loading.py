@@ -108,7 +108,7 @@ def training_loader(
 ) -> DataLoader[Batch]:
     """Load augmented batches with their targets."""
     batches = _Batches(dataset, augmentation.image_size, augmentation)
-    return _loader(batches, sampler, workers, device, persistent=workers > 0)
+    return _loader(batches, sampler, workers, device)
 
 
 def scoring_loader(
@@ -120,22 +120,18 @@ def scoring_loader(
 ) -> DataLoader[Batch]:
     """Load images one at a time: padding to a neighbour's size would change their detections."""
     draws = [[(index, 0)] for index in indices]
-    return _loader(_Batches(dataset, image_size, None), draws, workers, device, persistent=False)
+    return _loader(_Batches(dataset, image_size, None), draws, workers, device)
 
 
 def _loader(
-    batches: _Batches,
-    sampler: Sampler[Draws] | list[Draws],
-    workers: int,
-    device: torch.device,
-    persistent: bool,
+    batches: _Batches, sampler: Sampler[Draws] | list[Draws], workers: int, device: torch.device
 ) -> DataLoader[Batch]:
     return DataLoader(
         batches,
         batch_size=None,
         sampler=sampler,
         num_workers=workers,
-        persistent_workers=persistent,
+        persistent_workers=workers > 0 and batches.augmentation is not None,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # Or the loader would draw from the model's random numbers.
     )

@@ -1,18 +1,9 @@
 """How many detections an image may have."""
 
 import math
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from unihead_models.data import DetectionDataset
 
 COCO_LIMIT = 100
 MAX_DETECTIONS = 10_000
-
-
-def most_objects(dataset: "DetectionDataset") -> int:
-    """Count the objects in the most crowded image."""
-    return max(len(dataset.objects_of(index)) for index in range(len(dataset)))
 
 
 def limit_for(objects: int) -> int | None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from unihead_models.backbones import Backbone, Freezing
+from unihead_models.backbones.base import Backbone, Freezing
 from unihead_models.detectors.released_keys import ReleasedForm
 from unihead_models.parts.anchors import SIZE_MULTIPLE
 from unihead_models.parts.inputs import ImageBatch, Objects, Target, check_targets, checking_values

@@ -3,7 +3,8 @@
 import inspect
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from unihead_models.backbones import BACKBONES, BackboneOptions, create_backbone, is_backbone
+from unihead_models.backbones.base import BackboneOptions
+from unihead_models.backbones.catalog import BACKBONES, create_backbone, is_backbone
 from unihead_models.detectors.atss import ATSS
 from unihead_models.detectors.base import Detector
 from unihead_models.detectors.fcos import FCOS

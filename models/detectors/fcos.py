@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from unihead_models.backbones import Freezing
+from unihead_models.backbones.base import Freezing
 from unihead_models.detectors.base import Losses
 from unihead_models.detectors.centerness import CenternessDetector
 from unihead_models.detectors.one_stage import Predictions

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
-from unihead_models.backbones import Backbone
+from unihead_models.backbones.base import Backbone
 from unihead_models.backbones.swin import Swin
 from unihead_models.detectors.base import Detector, Losses, full_precision
 from unihead_models.parts.anchors import AnchorShapes, Grid

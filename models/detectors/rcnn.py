@@ -12,7 +12,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import fastrcnn_loss
 from torchvision.ops.poolers import LevelMapper
 
-from unihead_models.backbones import Backbone
+from unihead_models.backbones.base import Backbone
 from unihead_models.detectors.base import Detector, Losses, sharing_layers
 from unihead_models.parts.inputs import ImageBatch, Objects, Target
 from unihead_models.parts.layers import WIDTH, head_conv

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from unihead_models.backbones import Backbone
+from unihead_models.backbones.base import Backbone
 from unihead_models.detectors.base import Losses, PaperRecipe
 from unihead_models.detectors.one_stage import Levels, OneStageDetector, Predictions
 from unihead_models.detectors.released_keys import one_stage_form

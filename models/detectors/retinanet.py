@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from unihead_models.backbones import Backbone
+from unihead_models.backbones.base import Backbone
 from unihead_models.detectors.base import Losses
 from unihead_models.detectors.one_stage import (
     Levels,

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from unihead_models.backbones import Backbone, Freezing
+from unihead_models.backbones.base import Backbone, Freezing
 from unihead_models.detectors.base import Detector, Losses, PaperRecipe, full_precision
 from unihead_models.detectors.released_keys import TSST_FORM
 from unihead_models.parts.boxes import clip, from_centres

@@ -18,7 +18,6 @@ from unihead_models.evaluation.voc import score_voc
 
 MAX_PLOTTED_CLASSES = 80
 _PLOTTED_IOUS = {0: "IoU 0.5", 5: "IoU 0.75", 8: "IoU 0.9"}  # By position among COCO's ten.
-_VOC_RULES = ("voc07", "voc12")
 
 
 class Report:
@@ -38,12 +37,13 @@ class Report:
 
     def figures(self) -> dict[str, Any]:
         """Return every score as a fraction, or as None where there was nothing to find."""
+        masks = self._masks.summary() if self._masks else {}
         return {
             "split": self._dataset.name,
             "images": len(self._dataset),
             "max_detections": self._limit,
             **self._boxes.summary(),
-            **_prefixed("mask_", self._masks.summary() if self._masks else {}),
+            **{f"mask_{key}": value for key, value in masks.items()},
             **self._voc_means(),
             "per_class": {
                 name: self._class_figures(label) for label, name in enumerate(self._dataset.classes)
@@ -94,17 +94,12 @@ class Report:
             return {}
         scored = [pair for pair in self._voc if pair]
         means = np.mean(scored, axis=0).tolist() if scored else (None, None)
-        return _prefixed("mAP_", dict(zip(_VOC_RULES, means, strict=True)))
+        return {"mAP_voc07": means[0], "mAP_voc12": means[1]}
 
     def _class_figures(self, label: int) -> dict[str, float | None]:
         figures = {"objects": self._objects[label], **self._boxes.average_precisions(label)}
         if self._masks:
             figures["mask_AP"] = self._masks.average_precisions(label)["AP"]
         if self._voc:
-            pair = self._voc[label] or (None, None)
-            figures |= _prefixed("AP_", dict(zip(_VOC_RULES, pair, strict=True)))
+            figures["AP_voc07"], figures["AP_voc12"] = self._voc[label] or (None, None)
         return figures
-
-
-def _prefixed(prefix: str, figures: dict[str, float | None]) -> dict[str, float | None]:
-    return {prefix + key: value for key, value in figures.items()}

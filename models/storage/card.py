@@ -14,11 +14,8 @@ from unihead_models.storage.seen import SeenImages
 
 FORMAT_VERSION = 2
 PAPER_IMAGE_SIZE = (800, 1333)
-_IMPLIED_BY_VERSION_1: dict[str, Any] = {
-    "max_detections": None,
-    "pixel_range": RANGE_OF_THE_TYPE,
-    "trained_on": None,
-}
+# The keys that version 2 added, with what version 1 meant.
+_ADDED: Any = {"max_detections": None, "pixel_range": RANGE_OF_THE_TYPE, "trained_on": None}
 
 
 @dataclass(frozen=True)
@@ -69,10 +66,8 @@ class ModelCard:
             version = int(header["format_version"])
             if version <= FORMAT_VERSION:
                 short, long = map(int, json.loads(header["image_size"]))
-                limit, pixels, seen = (
-                    json.loads(header[key]) if version > 1 else implied
-                    for key, implied in _IMPLIED_BY_VERSION_1.items()
-                )
+                added = (json.loads(header[key]) for key in _ADDED)
+                limit, pixels, seen = added if version > 1 else _ADDED.values()
                 return cls(
                     header["model"],
                     list(map(str, json.loads(header["classes"]))),

@@ -4,12 +4,11 @@ import base64
 import hashlib
 import os
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from unihead_models.data import DetectionDataset, Layout
+from unihead_models.data import DetectionDataset, Layout
 
 _IDENTITY = np.dtype("<u8")
 
@@ -27,11 +26,7 @@ class SeenImages:
 
     @classmethod
     def of(
-        cls,
-        layout: "Layout",
-        train: "DetectionDataset",
-        val: "DetectionDataset",
-        fifth_version: int,
+        cls, layout: Layout, train: DetectionDataset, val: DetectionDataset, fifth_version: int
     ) -> "SeenImages":
         """Record a run's two sets."""
         return cls(
@@ -43,18 +38,18 @@ class SeenImages:
             val.fingerprint() if set(train.files).isdisjoint(val.files) else None,
         )
 
-    def after(self, earlier: "SeenImages", val: "DetectionDataset") -> "SeenImages":
+    def after(self, earlier: "SeenImages", val: DetectionDataset) -> "SeenImages":
         """Add the images of the weights that this run, which validates on `val`, started from."""
         both = np.frombuffer(self.identities + earlier.identities, _IDENTITY)
         leaks = (earlier.among(val) & ~self.among(val)).any()
         fingerprint = None if leaks else self.val_fingerprint
         return replace(self, identities=np.unique(both).tobytes(), val_fingerprint=fingerprint)
 
-    def among(self, dataset: "DetectionDataset") -> np.ndarray:
+    def among(self, dataset: DetectionDataset) -> np.ndarray:
         """Tell for each of a data set's images whether it was trained on."""
         return np.isin(dataset.identities(), np.frombuffer(self.identities, _IDENTITY))
 
-    def came_from(self, layout: "Layout") -> bool:
+    def came_from(self, layout: Layout) -> bool:
         """Tell whether `layout` is the run's data set, though it may have moved or changed."""
         if not {self.train_split, self.val_split} - {None} <= layout.splits.keys():
             return False
@@ -71,5 +66,5 @@ class SeenImages:
         return cls(**fields)
 
 
-def _place(layout: "Layout") -> str:
+def _place(layout: Layout) -> str:
     return hashlib.sha256(os.fsencode(layout.path.resolve())).hexdigest()[:16]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from unihead_models.backbones import backbone_class
+from unihead_models.backbones.catalog import backbone_class
 from unihead_models.data.transforms import Scaling
 from unihead_models.detectors.factory import parse_name
 from unihead_models.storage.card import PAPER_IMAGE_SIZE

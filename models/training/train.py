@@ -11,7 +11,6 @@ from unihead_models.common.terminal import say
 from unihead_models.data import DetectionDataset, Layout, find_layout
 from unihead_models.data.contrast import RANGE_OF_THE_TYPE
 from unihead_models.deploy import crowding
-from unihead_models.detectors.base import Detector
 from unihead_models.detectors.factory import parse_name
 from unihead_models.errors import UserError
 from unihead_models.evaluation.detect import unknown_classes
@@ -52,7 +51,7 @@ def train(job: Job, machine: Machine) -> None:
 
 
 def _train(job: Job, machine: Machine, folder: RunFolder) -> None:
-    stored = folder.stored_settings()
+    stored, path = folder.stored_settings(), folder.checkpoint()
     version = version_of(stored) if stored else SETTINGS_VERSION  # A run keeps the one it began on.
     layout = find_layout(job.data, job.reading)
     train_set, val_set = _load_data(job, layout, version)
@@ -74,21 +73,22 @@ def _train(job: Job, machine: Machine, folder: RunFolder) -> None:
     if stored:
         given = [name for name, value in vars(job).items() if value is not None]
         folder.check_same_run(stored, settings, given)
-        if not folder.checkpoint() and len(log := folder.read_log()) == recipe.epochs:
+        if not path and len(log := folder.read_log()) == recipe.epochs:
             _report_once(folder, log, None)
             return
-        if folder.checkpoint():
+        if path:
             settings["start_sha256"] = stored.get("start_sha256")
 
-    path = folder.checkpoint()
     checkpoint = read_own(path, settings) if path else None
     options = {"freeze_backbone": False, **job.options} if job.from_scratch else job.options
     card = ModelCard(job.model, train_set.classes, recipe.image_size, options)
     torch.manual_seed(job.seed)
     if path and checkpoint:
         model = start.from_checkpoint(card, checkpoint, path)
+    elif job.weights:
+        model = start.from_detector(card, job.weights)
     else:
-        model = _initial_model(job, card)
+        model = card.build() if job.from_scratch else start.from_imagenet(card)
     if card_of(model).seen is None:  # A new run, or a checkpoint of format version 1.
         seen = _seen_images(job, layout, train_set, val_set, version)
         pixel_range = RANGE_OF_THE_TYPE if checkpoint else train_set.pixel_range
@@ -152,18 +152,12 @@ def _detection_limits(
     """Return the model's limit, and that of validation, which is the one that `eval` takes."""
     if version == 1:  # Its earlier epochs were scored by COCO's rule.
         return job.max_detections, crowding.COCO_LIMIT
-    in_val = crowding.most_objects(val_set)
-    in_any = max(in_val, crowding.most_objects(train_set))
+    in_val = val_set.most_objects()
+    in_any = max(in_val, train_set.most_objects())
     limit = job.max_detections or crowding.limit_for(in_any)
     if note := crowding.describe(in_any, limit or crowding.COCO_LIMIT):
         _say_once(note)
     return limit, job.max_detections or crowding.limit_for(in_val) or crowding.COCO_LIMIT
-
-
-def _initial_model(job: Job, card: ModelCard) -> Detector:
-    if job.weights:
-        return start.from_detector(card, job.weights)
-    return card.build() if job.from_scratch else start.from_imagenet(card)
 
 
 def _seen_images(

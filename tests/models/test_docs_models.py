@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import flops
 from unihead_models import create_model, list_models
-from unihead_models.backbones import BACKBONES
+from unihead_models.backbones.catalog import BACKBONES
 from unihead_models.detectors.factory import FAMILIES
 
 PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")

@@ -5,7 +5,8 @@ import timm
 import torch
 
 from unihead_models import create_model
-from unihead_models.backbones import BACKBONES, BackboneOptions, Freezing, create_backbone
+from unihead_models.backbones.base import BackboneOptions, Freezing
+from unihead_models.backbones.catalog import BACKBONES, create_backbone
 
 
 @pytest.mark.parametrize(
