@@ -1,12 +1,12 @@
-// The Python module `kernels`: one function for each registered kernel. It is compiled once, and
-// linked into the library of every target. Tensors are read through their Python attributes, so
-// the binary does not depend on PyTorch's version.
+// The Python module `kernels`: one function for each registered kernel, and `signatures`, which
+// lists their keywords. It is compiled once, and linked into the library of every target. Tensors
+// are read through DLPack, so the binary does not depend on PyTorch's version.
 #include <pybind11/pybind11.h>
 
-#include <string>
-#include <string_view>
+#include <algorithm>
 #include <utility>
 
+#include "bindings/dlpack.h"
 #include "common/kernel.h"
 
 namespace py = pybind11;
@@ -14,87 +14,154 @@ namespace py = pybind11;
 namespace unihead {
 namespace {
 
-py::handle as_handle(void* object) { return static_cast<PyObject*>(object); }
+// Set as the module loads. PyTorch keeps both for the life of the process.
+PyTypeObject* tensor_type;
+const dlpack::ExchangeApi* exchange_api;
 
-template <class T>
-T read_number(const char* name, void* object) {
-  py::detail::make_caster<T> caster;
-  if (as_handle(object).is_none() || !caster.load(as_handle(object), /*convert=*/true)) {
-    throw py::type_error(py::str("{}: {!r} is not a number that this kernel can hold")
-                             .format(name, as_handle(object)));
+void find_torch() {
+  const py::object type = py::module_::import("torch").attr("Tensor");
+  const py::object capsule = type.attr("__dlpack_c_exchange_api__");
+  tensor_type = reinterpret_cast<PyTypeObject*>(type.ptr());
+  exchange_api =
+      static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName));
+  if (!exchange_api) throw py::error_already_set();
+  while (exchange_api && exchange_api->major_version != dlpack::kMajorVersion) {
+    exchange_api = exchange_api->previous;
   }
-  return caster;
+  if (!exchange_api) throw py::import_error("this PyTorch does not offer version 1 of DLPack");
 }
 
-DType parse_dtype(py::handle dtype) {
-  static constexpr std::pair<std::string_view, DType> kNames[] = {
-      {"torch.float32", DType::float32},   {"torch.float16", DType::float16},
-      {"torch.bfloat16", DType::bfloat16}, {"torch.float64", DType::float64},
-      {"torch.int64", DType::int64},       {"torch.int32", DType::int32},
-      {"torch.uint8", DType::uint8}};
-  const std::string text = py::str(dtype);
-  for (const auto& [name, value] : kNames) {
-    if (text == name) return value;
+// What Python passed for one keyword. Calling it with a field stores it there.
+struct Argument {
+  const char* kernel;
+  py::handle keyword, value;
+
+  template <class Number>
+  void operator()(Number* number) const {
+    py::detail::make_caster<Number> caster;
+    if (value.is_none() || !caster.load(value, /*convert=*/true)) {
+      fail<py::type_error>("has {!r}, which is not a number that this kernel can hold", value);
+    }
+    *number = caster;
   }
-  throw py::type_error("no kernel takes a tensor of " + text);
+
+  void operator()(PerLevel* numbers) const { numbers->count = read_per_level(numbers->value, 1); }
+
+  void operator()(Levels* levels) const {  // From [H0, W0, H1, W1, …].
+    int sizes[2 * kMaxLevels];
+    levels->count = read_per_level(sizes, 2);
+    for (int level = 0; level < levels->count; ++level) {
+      const int64_t height = levels->height[level] = sizes[2 * level];
+      const int64_t width = levels->width[level] = sizes[2 * level + 1];
+      levels->start[level + 1] = levels->start[level] + height * width;
+    }
+  }
+
+  void operator()(const TensorField& tensor) const {
+    if (tensor.may_be_none && value.is_none()) return;
+    if (!PyObject_TypeCheck(value.ptr(), tensor_type)) {
+      fail<py::type_error>("is {!r}; expected a tensor", value);
+    }
+    dlpack::Tensor view;
+    if (exchange_api->tensor_from_object(value.ptr(), &view) != 0) throw py::error_already_set();
+    if (view.ndim != tensor.rank) {
+      fail<py::value_error>("has {} axes; expected {}", view.ndim, tensor.rank);
+    }
+    *tensor.data = static_cast<char*>(view.data) + view.byte_offset;
+    *tensor.dtype = translate(view.dtype);
+    std::copy_n(view.shape, tensor.rank, tensor.size);
+    std::copy_n(view.strides, tensor.rank, tensor.stride);
+  }
+
+  // Returns the number of levels.
+  int read_per_level(int* numbers, int per_level) const {
+    if (!PySequence_Check(value.ptr())) fail<py::type_error>("is {!r}; expected a list", value);
+    const auto list = py::reinterpret_borrow<py::sequence>(value);
+    const py::ssize_t count = list.size();
+    if (count > per_level * kMaxLevels) {
+      fail<py::value_error>("is too long: a launch takes at most {} levels", kMaxLevels);
+    }
+    if (count % per_level != 0) {
+      fail<py::value_error>("has {} numbers; expected {} for each level", count, per_level);
+    }
+    for (int i = 0; i < count; ++i) Argument{kernel, keyword, py::object(list[i])}(&numbers[i]);
+    return static_cast<int>(count) / per_level;
+  }
+
+  DType translate(dlpack::DataType type) const {
+    using namespace dlpack;
+    static constexpr std::pair<DataType, DType> kTypes[] = {
+        {{kFloat, 32}, DType::float32},   {{kFloat, 16}, DType::float16},
+        {{kBfloat, 16}, DType::bfloat16}, {{kFloat, 64}, DType::float64},
+        {{kInt, 64}, DType::int64},       {{kInt, 32}, DType::int32},
+        {{kUInt, 8}, DType::uint8}};
+    for (const auto& [theirs, ours] : kTypes) {
+      if (type == theirs) return ours;
+    }
+    fail<py::type_error>("is a tensor of {}, which no kernel takes", value.attr("dtype"));
+  }
+
+  template <class Error>
+  [[noreturn]] void fail(const char* problem, const auto&... details) const {
+    throw Error(py::str("{}: {} {}").format(kernel, keyword, py::str(problem).format(details...)));
+  }
+};
+
+// As in "int", "Tensor[3]" for one of three axes, or "Tensor[3] | None".
+py::str annotation(const Field& field) {
+  if (const auto* tensor = std::get_if<TensorField>(&field)) {
+    return py::str("Tensor[{}]{}").format(tensor->rank, tensor->may_be_none ? " | None" : "");
+  }
+  if (std::holds_alternative<bool*>(field)) return "bool";
+  if (std::holds_alternative<double*>(field)) return "float";
+  return std::get_if<int*>(&field) || std::get_if<int64_t*>(&field) ? "int" : "list[int]";
 }
 
-py::sequence read_per_level(const char* name, void* object, size_t numbers_per_level) {
-  const auto numbers = as_handle(object).cast<py::sequence>();
-  if (numbers.size() > numbers_per_level * kMaxLevels) {
-    throw py::value_error(py::str("{}: a launch takes at most {} levels").format(name, kMaxLevels));
+// A kernel as a Python function.
+class Binding {
+ public:
+  explicit Binding(const Kernel& kernel) : kernel_(kernel) {
+    // Python interns the keywords of a call too, so a look-up only compares addresses.
+    const py::object intern = py::module_::import("sys").attr("intern");
+    kernel.prepare([&](std::string_view keyword, Field field) {
+      signature[keywords_.emplace_back(intern(keyword))] = annotation(field);
+    });
   }
-  return numbers;
-}
+
+  void operator()(int threads, int device, uintptr_t stream, const py::dict& fields) const {
+    if (fields.size() != keywords_.size()) refuse(fields);
+    auto next = keywords_.begin();
+    const auto read = [&](std::string_view, Field field) {
+      const py::handle keyword = *next++, value = PyDict_GetItem(fields.ptr(), keyword.ptr());
+      if (!value) refuse(fields);
+      std::visit(Argument{kernel_.name, keyword, value}, field);
+    };
+    const Kernel::Job job = kernel_.prepare(std::cref(read));
+    const py::gil_scoped_release unlocked;
+    job({threads, device, reinterpret_cast<void*>(stream)});
+  }
+
+  const py::dict signature;
+
+ private:
+  // A misspelt keyword is both unknown and missing, and the two together show the mistake.
+  [[noreturn]] void refuse(const py::dict& fields) const {
+    py::list problems;
+    for (const py::handle name : py::iter(fields)) {
+      if (!signature.contains(name)) problems.append(py::str("unknown keyword {!r}").format(name));
+    }
+    for (const py::handle name : keywords_) {
+      if (!fields.contains(name)) problems.append(py::str("missing keyword {!r}").format(name));
+    }
+    throw py::type_error(
+        py::str("{}: {}").format(kernel_.name, py::str(", ").attr("join")(problems)));
+  }
+
+  const Kernel& kernel_;
+  std::vector<py::object> keywords_;
+};
 
 }  // namespace
-
-Argument::operator bool() const { return read_number<bool>(name_, object_); }
-Argument::operator int() const { return read_number<int>(name_, object_); }
-Argument::operator int64_t() const { return read_number<int64_t>(name_, object_); }
-Argument::operator double() const { return read_number<double>(name_, object_); }
-
-Argument::operator PerLevel() const {
-  PerLevel numbers{};
-  for (py::object number : read_per_level(name_, object_, 1)) {
-    numbers.value[numbers.count++] = read_number<int>(name_, number.ptr());
-  }
-  return numbers;
-}
-
-Argument::operator Levels() const {
-  const py::sequence sizes = read_per_level(name_, object_, 2);
-  Levels levels{};
-  levels.count = static_cast<int>(sizes.size() / 2);
-  for (int level = 0; level < levels.count; ++level) {
-    levels.height[level] = read_number<int>(name_, sizes[2 * level].ptr());
-    levels.width[level] = read_number<int>(name_, sizes[2 * level + 1].ptr());
-    levels.start[level + 1] =
-        levels.start[level] + int64_t{levels.height[level]} * levels.width[level];
-  }
-  return levels;
-}
-
-void Argument::read_tensor(int rank, void*& data, DType& dtype, int64_t* size,
-                           int64_t* stride) const {
-  const py::handle tensor = as_handle(object_);
-  if (tensor.is_none()) return;
-  const py::tuple sizes = tensor.attr("shape"), strides = tensor.attr("stride")();
-  if (static_cast<int>(sizes.size()) != rank) {
-    throw py::value_error(py::str("{}: expected {} axes, got {}").format(name_, rank, sizes));
-  }
-  data = reinterpret_cast<void*>(tensor.attr("data_ptr")().cast<uintptr_t>());
-  dtype = parse_dtype(tensor.attr("dtype"));
-  for (int axis = 0; axis < rank; ++axis) {
-    size[axis] = sizes[axis].cast<int64_t>();
-    stride[axis] = strides[axis].cast<int64_t>();
-  }
-}
-
-Argument Arguments::operator[](const char* name) const {
-  PyObject* value = PyDict_GetItemString(static_cast<PyObject*>(keywords_), name);
-  return {name, value ? value : Py_None};
-}
 
 std::vector<const Kernel*>& Kernel::all() {
   static std::vector<const Kernel*> kernels;
@@ -104,11 +171,12 @@ std::vector<const Kernel*>& Kernel::all() {
 }  // namespace unihead
 
 PYBIND11_MODULE(kernels, module) {
+  unihead::find_torch();
+  const py::dict signatures;
   for (const unihead::Kernel* kernel : unihead::Kernel::all()) {
-    module.def(kernel->name, [kernel](int threads, int device, uintptr_t stream, py::dict fields) {
-      const unihead::Kernel::Job job = kernel->prepare(unihead::Arguments(fields.ptr()));
-      const py::gil_scoped_release unlocked;
-      job({threads, device, reinterpret_cast<void*>(stream)});
-    });
+    const unihead::Binding binding(*kernel);
+    signatures[kernel->name] = binding.signature;
+    module.def(kernel->name, binding);
   }
+  module.attr("signatures") = signatures;
 }

@@ -56,12 +56,12 @@ void level_grams(const GramParams& p, const Context& context) {
   const int64_t batch = p.a.size[0], heads = p.a.size[2], rows = p.a.size[3], columns = p.b.size[3];
   const int64_t size = p.grams.size[3] * columns;
   const bool has_squares = p.grams.size[3] > rows;
-  const std::vector<Chunk> chunks = chunks_of(p.levels);
+  const std::vector<Chunk> chunks = chunks_of(p.sizes);
   const int64_t count = std::ssize(chunks);
   // Where each level is one chunk, there is nothing to add up.
   const bool is_direct =
-      count == p.levels.count && std::ranges::all_of(chunks, [&](const Chunk& chunk) {
-        return chunk.begin == p.levels.start[chunk.level];
+      count == p.sizes.count && std::ranges::all_of(chunks, [&](const Chunk& chunk) {
+        return chunk.begin == p.sizes.start[chunk.level];
       });
   const Scratch<T> partials(is_direct ? 0 : batch * count * heads * size);
 
@@ -95,7 +95,7 @@ void level_grams(const GramParams& p, const Context& context) {
   parallel_for(context, batch * heads * pieces, [&](int64_t task) {
     const int64_t image = task / pieces / heads, head = task / pieces % heads;
     const int64_t first = task % pieces * kPiece, length = std::min(kPiece, size - first);
-    for (int level = 0; level < p.levels.count; ++level) {
+    for (int level = 0; level < p.sizes.count; ++level) {
       std::fill_n(p.grams.at<T>(image, level, head) + first, length, T{});
     }
     for (int64_t chunk = 0; chunk < count; ++chunk) {
@@ -109,7 +109,7 @@ void level_grams(const GramParams& p, const Context& context) {
 template <class T>
 void apply_matrices(const ApplyParams& p, const Context& context) {
   const int64_t heads = p.x.size[2], depth = p.x.size[3], columns = p.out.size[3];
-  const std::vector<Chunk> chunks = chunks_of(p.levels);
+  const std::vector<Chunk> chunks = chunks_of(p.sizes);
   const int64_t count = std::ssize(chunks);
 
   parallel_workers(context, p.x.size[0] * heads * count, [&] {

@@ -29,7 +29,7 @@ class Head {
     }
   }
 
-  void forward() const {
+  void run(const SoftmaxParams&) const {
     // Taking the peak off before scaling keeps the small differences that matter exact.
     const T sign = std::copysign(T(1), temperature_), gain = std::abs(temperature_) * kLog2E;
     const int64_t padded = round_up(size_, kLanes<T>);
@@ -54,13 +54,13 @@ class Head {
     }
   }
 
-  void backward() const {
-    T* pulls = row_of(p_.pulls, 0);  // The queries', and then the keys'.
+  void run(const SoftmaxBackwardParams& p) const {
+    T* pulls = row_of(p.pulls, 0);  // The queries', and then the keys'.
     std::fill_n(pulls, 2 * size_, T{});
     double grad_temperature = 0;  // Its terms mostly cancel.
     for (int64_t query = 0; query < size_; ++query) {
       const T* weights = row_of(p_.weights, query);
-      T* grads = row_of(p_.grads, query);
+      T* grads = row_of(p.grads, query);
       Vec<T> grad_sums{}, cosine_sums{}, pull{};
       for_each_cosine(query, [&](int64_t key, auto lanes, Vec<T> cosine) {
         grad_sums += load(weights + key, lanes) * load(grads + key, lanes);
@@ -81,7 +81,7 @@ class Head {
       grad_temperature += reduce_sum(row_share);
       pulls[query] = reduce_sum(pull);
     }
-    *p_.grad_temperature.at<T>(image_, level_, head_) = grad_temperature;
+    *p.grad_temperature.at<T>(image_, level_, head_) = grad_temperature;
     for (int64_t index = 0; is_normalised_ && index < 2 * size_; ++index) {
       const T square = squares()[index];  // The floor has no gradient.
       pulls[index] = square < least_square_ ? 0 : pulls[index] * -temperature_ / square;
@@ -112,19 +112,16 @@ class Head {
   const Scratch<T> inverse_norms_, row_;
 };
 
-template <bool Backward>
-void run(const SoftmaxParams& p, const Context& context) {
+template <class Params>
+void run(const Params& p, const Context& context) {
   with_real_type(p.weights.dtype, [&]<class T>(T) {
     const int64_t heads = p.weights.size[0] * p.weights.size[1] * p.weights.size[2];
-    parallel_for(context, heads, [&](int64_t task) {
-      const Head<T> head(p, task);
-      Backward ? head.backward() : head.forward();
-    });
+    parallel_for(context, heads, [&](int64_t task) { Head<T>(p, task).run(p); });
   });
 }
 
-const Kernel kForward("channel_softmax", run<false>);
-const Kernel kBackward("channel_softmax_backward", run<true>);
+const Kernel kForward("channel_softmax", run<SoftmaxParams>);
+const Kernel kBackward("channel_softmax_backward", run<SoftmaxBackwardParams>);
 
 }  // namespace
 }  // namespace unihead::cpu

@@ -16,7 +16,7 @@ enum class DType { float16, bfloat16, float32, float64, int32, int64, uint8 };
 
 template <int Rank>
 struct Tensor {
-  void* data;  // Null for an argument that is None.
+  void* data;
   DType dtype;
   int64_t size[Rank];
   int64_t stride[Rank];  // In elements.
@@ -38,6 +38,10 @@ struct Tensor {
     return static_cast<T*>(data) + offset(index...);
   }
 };
+
+// One that Python may pass as None. It is then all zeros, and so false.
+template <int Rank>
+struct OptionalTensor : Tensor<Rank> {};
 
 template <class A, class B>
 UNIHEAD_INLINE constexpr A ceil_div(A count, B step) {

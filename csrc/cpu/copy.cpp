@@ -21,11 +21,7 @@ __attribute__((flatten)) void transpose_square(Count rows, Count columns, const 
 }
 
 struct CopyParams {
-  Tensor<3> source, destination;
-
-  static CopyParams read(const Arguments& arguments) {
-    return {.source = arguments["source"], .destination = arguments["destination"]};
-  }
+  UNIHEAD_KEYWORDS(Tensor<3> source, destination;)
 };
 
 void copy_matrices(const CopyParams& p, const Context& context) {

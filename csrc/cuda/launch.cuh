@@ -4,8 +4,11 @@
 #include <cuda_runtime.h>
 
 #include <limits>
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "common/kernel.h"
 
@@ -26,10 +29,25 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// This library has its own copy of the runtime, which has not seen PyTorch choose a device.
+// This library has its own copy of the runtime, which has not seen PyTorch choose a device. Once in
+// each call from Python is enough, and no less will do, since PyTorch may switch between calls.
 inline cudaStream_t enter(const Context& context) {
-  check(cudaSetDevice(context.device));
+  if (!context.is_device_set) check(cudaSetDevice(context.device));
+  context.is_device_set = true;
   return static_cast<cudaStream_t>(context.stream);
+}
+
+// A device remembers this for each kernel, so it is told only when the kernel needs more.
+template <class Params>
+void allow_shared_bytes(void (*kernel)(Params), int device, size_t bytes) {
+  static std::mutex mutex;
+  static std::map<std::pair<uintptr_t, int>, size_t> allowances;
+  const std::lock_guard lock(mutex);
+  size_t& allowed = allowances[{reinterpret_cast<uintptr_t>(kernel), device}];
+  if (bytes <= allowed) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(bytes)));
+  allowed = bytes;
 }
 
 struct Grid {
@@ -45,12 +63,12 @@ void launch(void (*kernel)(Params), const Grid& grid, const Params& params,
   require(grid.blocks <= kMaxInt, "the tensors need more than 2^31 blocks; split the batch");
   const cudaStream_t stream = enter(context);
   if (grid.shared_bytes > kDefaultSharedBytes) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(grid.shared_bytes)));
+    allow_shared_bytes(kernel, context.device, grid.shared_bytes);
   }
   void* arguments[] = {const_cast<Params*>(&params)};
-  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads),
-                         arguments, grid.shared_bytes, stream));
+  // CUDA 12.1 declares a `const T*`, from which a function's type cannot be deduced.
+  check(cudaLaunchKernel<void(Params)>(kernel, dim3(static_cast<unsigned>(grid.blocks)),
+                                       dim3(grid.threads), arguments, grid.shared_bytes, stream));
 }
 
 }  // namespace unihead::gpu

@@ -5,9 +5,10 @@ namespace unihead::gpu {
 namespace {
 
 struct ProbeParams {
-  Tensor<1> facts;  // Two int32 on the host, or null.
-
-  static ProbeParams read(const Arguments& arguments) { return {arguments["facts"]}; }
+  UNIHEAD_KEYWORDS(
+    Tensor<1> tensor;         // Any on the device, by which the launch finds it.
+    OptionalTensor<1> facts;  // Two int32 on the host.
+  )
 };
 
 __global__ void probe_kernel() {}

@@ -25,21 +25,19 @@ struct AnyTokens {
 
 // Rows of sums are padded, so a whole chunk can always be read.
 template <class Total>
-struct Summed {
-  Sums sums;
-
+struct Summed : Sums {
   template <class T, int N>
   __device__ __forceinline__ void load(int64_t image, int64_t token, int channel, int,
                                        float (&values)[N]) const {
-    const Total* from = sums.totals.at<Total>(image, token) + Sums::slot<T>(channel);
+    const Total* from = sums.at<Total>(image, token) + slot<T>(channel);
     if constexpr (std::is_same_v<Total, Fixed>) {
-      const float unit = sums.bound() < INFINITY ? 1 / sums.fixed_scale() : NAN;
+      const float unit = bound() < INFINITY ? 1 / fixed_scale() : NAN;
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = from[Sums::slot<T>(i)] * unit + sums.fault();
+      for (int i = 0; i < N; ++i) values[i] = from[slot<T>(i)] * unit + fault();
     } else {
 #pragma unroll
       for (int i = 0; i < N; i += 4) {
-        const auto quad = WideChunk<float>::load(from + Sums::slot<T>(i), true);
+        const auto quad = WideChunk<float>::load(from + slot<T>(i), true);
 #pragma unroll
         for (int j = 0; j < 4; ++j) values[i + j] = quad[j];
       }
@@ -90,23 +88,27 @@ void relayout(const Source& source, const Tensor<3>& target, const Context& cont
   });
 }
 
-struct RelayoutParams {
-  Tensor<3> target;
-  Tensor<3> source;  // Of the target's type, or null to read `sums`.
-  Sums sums;
-
-  static RelayoutParams read(const Arguments& arguments) {
-    return {arguments["target"], arguments["source"], Sums::read(arguments)};
-  }
+struct CopyParams {
+  UNIHEAD_KEYWORDS(
+    Tensor<3> target, source;  // Of one type.
+  )
 };
 
-void copy_tokens(const RelayoutParams& params, const Context& context) {
+struct FinishParams {
+  UNIHEAD_KEYWORDS(
+    Tensor<3> target, sums;
+    OptionalTensor<1> range;
+  )
+};
+
+void copy_tokens(const CopyParams& params, const Context& context) {
   relayout(AnyTokens{params.source}, params.target, context);
 }
 
-void finish_sums(const RelayoutParams& params, const Context& context) {
-  if (params.sums.is_fixed()) return relayout(Summed<Fixed>{params.sums}, params.target, context);
-  relayout(Summed<float>{params.sums}, params.target, context);
+void finish_sums(const FinishParams& params, const Context& context) {
+  const Sums sums = {{params.sums}, params.range};
+  if (sums.is_fixed()) return relayout(Summed<Fixed>{sums}, params.target, context);
+  relayout(Summed<float>{sums}, params.target, context);
 }
 
 const Kernel kCopyTokens("copy_tokens", copy_tokens);

@@ -15,8 +15,11 @@ using Fixed = long long;
 // Float addition depends on its order. For reproducible results the totals are fixed-point instead,
 // at a scale that makes the caller's bound on them fill 62 bits.
 struct Sums {
-  Tensor<3> totals;  // (batch, tokens, channels and padding), float32 or int64, or null.
-  Tensor<1> range;   // With int64: the bound, then zero, which a non-finite term replaces with NaN.
+  UNIHEAD_KEYWORDS(
+    OptionalTensor<3> sums;  // (batch, tokens, channels and padding), float32 or int64.
+    // With int64: the bound, then zero, which a non-finite term replaces with NaN.
+    OptionalTensor<1> range;
+  )
 
   // The position in its row of a channel of features of type T. A lane with 8 channels sends two
   // 16-byte additions, and this order makes each fill a 32-byte sector with the next lane's. It
@@ -27,7 +30,8 @@ struct Sums {
     return (channel & ~12) | (channel & 4) << 1 | (channel & 8) >> 1;
   }
 
-  bool is_fixed() const { return totals && totals.dtype == DType::int64; }
+  UNIHEAD_INLINE explicit operator bool() const { return bool(sums); }
+  bool is_fixed() const { return sums && sums.dtype == DType::int64; }
 
   __device__ __forceinline__ float bound() const { return *range.at<float>(0); }
   __device__ __forceinline__ float& fault() const { return *range.at<float>(1); }
@@ -41,10 +45,8 @@ struct Sums {
 
   template <class T, class Total>
   __device__ __forceinline__ Axis<Total> rows(int64_t image, int channel) const {
-    return Axis<Total>::of(totals, 1, image).beside(slot<T>(channel));
+    return Axis<Total>::of(sums, 1, image).beside(slot<T>(channel));
   }
-
-  static Sums read(const Arguments& arguments) { return {arguments["sums"], arguments["range"]}; }
 };
 
 // Adds a chunk of channels to the row of totals that holds the first of them at `to`.

@@ -12,7 +12,7 @@ namespace {
 template <class T>
 class ForwardWorker {
  public:
-  ForwardWorker(const DeformAttnParams& p, int64_t queries)
+  ForwardWorker(const DeformAttnForwardParams& p, int64_t queries)
       : p_(p), block_(p), values_(p.value, queries * block_.per_query) {}
 
   void attend(int64_t image, int64_t head, int64_t begin, int64_t end) {
@@ -61,15 +61,19 @@ class ForwardWorker {
     });
   }
 
-  const DeformAttnParams& p_;
+  const DeformAttnForwardParams& p_;
   SampleBlock<T> block_;
   HeadPixels<T> values_;
+};
+
+struct BackwardParams : DeformAttnBackwardParams {
+  UNIHEAD_KEYWORDS(OptionalTensor<4> grad_value;)
 };
 
 template <class T>
 class BackwardWorker {
  public:
-  explicit BackwardWorker(const DeformAttnParams& p)
+  explicit BackwardWorker(const BackwardParams& p)
       : p_(p),
         head_size_(p.value.size[3]),
         queries_(p.weights.size[1]),
@@ -180,7 +184,7 @@ class BackwardWorker {
     });
   }
 
-  const DeformAttnParams& p_;
+  const BackwardParams& p_;
   const int64_t head_size_, queries_;
   const bool wants_slopes_;
   SampleBlock<T> block_;
@@ -189,7 +193,7 @@ class BackwardWorker {
   Scratch<T> grad_y_, grad_x_, grad_weight_;
 };
 
-void forward(const DeformAttnParams& p, const Context& context) {
+void forward(const DeformAttnForwardParams& p, const Context& context) {
   const int64_t heads = p.value.size[2], queries = p.weights.size[1];
   // The forward pass adds to nothing shared, so spare threads can split a head's queries.
   const int64_t parts = ceil_div(int64_t{context.threads}, p.value.size[0] * heads);
@@ -205,7 +209,7 @@ void forward(const DeformAttnParams& p, const Context& context) {
   });
 }
 
-void backward(const DeformAttnParams& p, const Context& context) {
+void backward(const BackwardParams& p, const Context& context) {
   const int64_t heads = p.value.size[2];
   with_real_type(p.value.dtype, [&]<class T>(T) {
     const int64_t samples = p.weights.size[1] * p.weights.size[3];

@@ -22,15 +22,12 @@ struct alignas(16) Record {
 };
 
 struct BackwardParams {
-  DeformAttnParams attn;  // With a reference, `grad_weights` is float32.
-  Sums sums;
-  Tensor<1> workspace;
-  int threads;
-
-  static BackwardParams read(const Arguments& arguments) {
-    return {DeformAttnParams::read(arguments), Sums::read(arguments), arguments["workspace"],
-            arguments["threads"]};
-  }
+  UNIHEAD_KEYWORDS(
+    DeformAttnBackwardParams attn;  // With a reference, `grad_weights` is float32.
+    Sums sums;
+    OptionalTensor<1> workspace;
+    int threads;
+  )
 };
 
 struct Backward : BackwardParams {
@@ -63,7 +60,7 @@ __device__ __forceinline__ void visit_round(const Backward& backward, const Quer
                                             const Team& team, const AttnSample& own, int count,
                                             float (&dots)[kCorners]) {
   using T = typename Chunk::Element;
-  const DeformAttnParams& attn = backward.attn;
+  const DeformAttnBackwardParams& attn = backward.attn;
   const int head_size = static_cast<int>(attn.value.size[3]);
   const T* grad_output = attn.grad_output.at<T>(query.image, query.index, query.head);
 
@@ -84,7 +81,7 @@ __device__ __forceinline__ void visit_round(const Backward& backward, const Quer
         team.add_to_owners(parts, first, dots);
       }
     }
-    if (backward.sums.totals && !backward.workspace) {
+    if (backward.sums && !backward.workspace) {
       const auto rows = backward.sums.rows<T, float>(query.image, query.head * head_size + channel);
       const Shares own_shares = Shares::scaled(own.position, own.weight);
 #pragma unroll 1
@@ -99,7 +96,7 @@ __device__ __forceinline__ void visit_round(const Backward& backward, const Quer
 template <class Chunk, class Coordinate, bool kFused>
 __global__ void __launch_bounds__(kMaxQueryThreads, 1)
     attn_backward_kernel(const __grid_constant__ Backward backward) {
-  const DeformAttnParams& attn = backward.attn;
+  const DeformAttnBackwardParams& attn = backward.attn;
   const Team team(backward.grid.team_size);
   const LevelTable& table = LevelTable::load(attn);
   const Query query(attn, backward.grid, table, team);
@@ -163,7 +160,7 @@ template <class Chunk, class Total>
 __global__ void __launch_bounds__(kScatterThreads, 4)
     attn_scatter_kernel(const __grid_constant__ Backward backward) {
   using T = typename Chunk::Element;
-  const DeformAttnParams& attn = backward.attn;
+  const DeformAttnBackwardParams& attn = backward.attn;
   const LevelTable& table = LevelTable::load(attn);
   const Team team(backward.scatter_team_size);
   const unsigned plane = blockIdx.x / backward.blocks_per_plane;
@@ -216,7 +213,7 @@ __global__ void __launch_bounds__(kScatterThreads, 4)
 
 template <class Chunk, class Coordinate, bool kFused>
 void differentiate_and_sort(Backward backward, const Context& context) {
-  const DeformAttnParams& attn = backward.attn;
+  const DeformAttnBackwardParams& attn = backward.attn;
   if (backward.workspace) backward.sort.clear(context);
   backward.grid = QueryGrid::of(attn, backward.threads, team_size<Chunk>(attn.value.size[3]));
   launch(attn_backward_kernel<Chunk, Coordinate, kFused>, backward.grid.grid(attn), backward,
@@ -229,7 +226,7 @@ void differentiate_and_sort(Backward backward, const Context& context) {
 }
 
 void scatter(Backward backward, bool wide, const Context& context) {
-  const DeformAttnParams& attn = backward.attn;
+  const DeformAttnBackwardParams& attn = backward.attn;
   with_chunk_and_total(attn.value.dtype, wide, backward.sums, [&]<class Chunk, class Total>() {
     backward.scatter_team_size = team_size<Chunk>(attn.value.size[3]);
     backward.blocks_per_plane =
@@ -241,7 +238,7 @@ void scatter(Backward backward, bool wide, const Context& context) {
 }
 
 void backward(const BackwardParams& params, const Context& context) {
-  const DeformAttnParams& attn = params.attn;
+  const DeformAttnBackwardParams& attn = params.attn;
   const auto [batch, queries, heads, samples] = attn.weights.size;
   const bool wide = has_wide_rows(attn.value) && has_wide_rows(attn.grad_output);
   require(params.workspace || !params.sums.is_fixed(), "fixed-point sums need the sort");

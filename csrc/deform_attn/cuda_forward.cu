@@ -6,17 +6,15 @@ namespace unihead::gpu {
 namespace {
 
 struct ForwardParams {
-  DeformAttnParams attn;
-  int threads;
-  bool deep_prefetch;
-
-  static ForwardParams read(const Arguments& arguments) {
-    return {DeformAttnParams::read(arguments), arguments["threads"], arguments["deep_prefetch"]};
-  }
+  UNIHEAD_KEYWORDS(
+    DeformAttnForwardParams attn;
+    int threads;
+    bool deep_prefetch;
+  )
 };
 
 struct Forward {
-  DeformAttnParams attn;
+  DeformAttnForwardParams attn;
   QueryGrid grid;
 };
 
@@ -26,7 +24,7 @@ template <class Chunk, class Coordinate, bool kFused, int kInFlight>
 __global__ void __launch_bounds__(kMaxQueryThreads, kInFlight == 1 ? 2 : 1)
     attn_forward_kernel(const __grid_constant__ Forward forward) {
   using T = typename Chunk::Element;
-  const DeformAttnParams& attn = forward.attn;
+  const DeformAttnForwardParams& attn = forward.attn;
   const Team team(forward.grid.team_size);
   const LevelTable& table = LevelTable::load(attn);
   const Query query(attn, forward.grid, table, team);
@@ -61,7 +59,7 @@ __global__ void __launch_bounds__(kMaxQueryThreads, kInFlight == 1 ? 2 : 1)
 }
 
 void forward(const ForwardParams& params, const Context& context) {
-  const DeformAttnParams& attn = params.attn;
+  const DeformAttnForwardParams& attn = params.attn;
   const bool wide = has_wide_rows(attn.value) && has_wide_rows(attn.output);
   with_chunk(attn.value.dtype, wide, [&]<class Chunk>() {
     const QueryGrid grid =

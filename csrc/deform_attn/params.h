@@ -12,21 +12,18 @@
 namespace unihead {
 
 struct DeformAttnParams {
-  Tensor<4> value;      // (batch, pixels, heads, head size)
-  Tensor<5> locations;  // (batch, queries, heads, samples, 2)
-  Tensor<4> weights;    // (batch, queries, heads, samples)
-  Tensor<4> reference;  // (batch, queries, levels, 2 for a point or 4 for a box), or null.
-  Tensor<4> output;     // (batch, queries, heads, head size)
-  // Of the backward pass. A gradient that is not wanted is null.
-  Tensor<4> grad_output, grad_value;
-  Tensor<5> grad_locations;
-  Tensor<4> grad_weights;
+  UNIHEAD_KEYWORDS(
+    Tensor<4> value;              // (batch, pixels, heads, head size)
+    Tensor<5> locations;          // (batch, queries, heads, samples, 2)
+    Tensor<4> weights;            // (batch, queries, heads, samples)
+    OptionalTensor<4> reference;  // (batch, queries, levels, 2 for a point or 4 for a box)
 
-  // The level table: `levels`, unless the caller holds it on the device, in int64.
-  Levels levels;
-  Tensor<2> shapes;  // (levels, 2), or null.
-  Tensor<1> starts;  // (levels), or null for levels that follow one another.
-  PerLevel points;
+    // The level table: `levels`, unless the caller holds it on the device, in int64.
+    Levels levels;
+    OptionalTensor<2> shapes;  // (levels, 2)
+    OptionalTensor<1> starts;  // (levels). Without it, the levels follow one another.
+    PerLevel points;
+  )
 
   struct Level {
     int height, width;
@@ -50,22 +47,21 @@ struct DeformAttnParams {
       return {};
     return {static_cast<int>(height), static_cast<int>(width), start};
   }
+};
 
-  static DeformAttnParams read(const Arguments& arguments) {
-    return {.value = arguments["value"],
-            .locations = arguments["locations"],
-            .weights = arguments["weights"],
-            .reference = arguments["reference"],
-            .output = arguments["output"],
-            .grad_output = arguments["grad_output"],
-            .grad_value = arguments["grad_value"],
-            .grad_locations = arguments["grad_locations"],
-            .grad_weights = arguments["grad_weights"],
-            .levels = arguments["levels"],
-            .shapes = arguments["shapes"],
-            .starts = arguments["starts"],
-            .points = arguments["points"]};
-  }
+struct DeformAttnForwardParams : DeformAttnParams {
+  UNIHEAD_KEYWORDS(
+    Tensor<4> output;  // (batch, queries, heads, head size)
+  )
+};
+
+// Each device adds where the value's gradient goes.
+struct DeformAttnBackwardParams : DeformAttnParams {
+  UNIHEAD_KEYWORDS(
+    Tensor<4> grad_output;
+    OptionalTensor<5> grad_locations;
+    OptionalTensor<4> grad_weights;
+  )
 };
 
 // Along one axis of a level that is `size` pixels long, a sample lies at

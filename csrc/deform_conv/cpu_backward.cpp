@@ -14,6 +14,15 @@
 namespace unihead::cpu {
 namespace {
 
+struct BackwardParams : DeformConvParams {
+  UNIHEAD_KEYWORDS(
+    Tensor<4> weight;
+    Tensor<3> grad_output;
+    OptionalTensor<3> grad_input, grad_offset, grad_mask;
+    OptionalTensor<4> grad_weight;
+  )
+};
+
 // The widest block, up to `widest`, that still gives every thread a task.
 int64_t block_width(int64_t widest, int64_t channels, int64_t tasks_per_block, int threads) {
   int64_t width = widest;
@@ -23,7 +32,7 @@ int64_t block_width(int64_t widest, int64_t channels, int64_t tasks_per_block, i
 
 // One tap's weights for some channels of one group, as a matrix of outputs × channels.
 template <class T>
-Strided<T> weight_matrix(const DeformConvParams& p, const Tensor<4>& weight, int64_t group, int tap,
+Strided<T> weight_matrix(const BackwardParams& p, const Tensor<4>& weight, int64_t group, int tap,
                          int64_t first_channel) {
   T* first = weight.at<std::remove_const_t<T>>(group * (weight.size[0] / p.groups),
                                                first_channel - group * weight.size[1],
@@ -34,7 +43,7 @@ Strided<T> weight_matrix(const DeformConvParams& p, const Tensor<4>& weight, int
 template <class T>
 class DataGradients {
  public:
-  DataGradients(const DeformConvParams& p, const Context& context)
+  DataGradients(const BackwardParams& p, const Context& context)
       : p_(p),
         sizes_(p),
         wants_slopes_(p.grad_offset || p.grad_mask),
@@ -209,7 +218,7 @@ class DataGradients {
     }
   }
 
-  const DeformConvParams& p_;
+  const BackwardParams& p_;
   const ConvSizes sizes_;
   const bool wants_slopes_, is_narrow_;
   const int64_t width_, blocks_;
@@ -221,7 +230,7 @@ class DataGradients {
 template <class T>
 class WeightGradientWorker {
  public:
-  explicit WeightGradientWorker(const DeformConvParams& p)
+  explicit WeightGradientWorker(const BackwardParams& p)
       : p_(p),
         sizes_(p),
         across_outputs_(sizes_.group_channels < std::min<int64_t>(sizes_.group_outputs, kLanes<T>)),
@@ -274,14 +283,14 @@ class WeightGradientWorker {
     });
   }
 
-  const DeformConvParams& p_;
+  const BackwardParams& p_;
   const ConvSizes sizes_;
   const bool across_outputs_;  // Vectors run along the outputs, if the channels would not fill one.
   Scratch<T> samples_, sums_;
 };
 
 template <class T>
-void weight_gradient(const DeformConvParams& p, const Context& context) {
+void weight_gradient(const BackwardParams& p, const Context& context) {
   const int64_t channels = p.input.size[2];
   // Several tasks for each thread, since a single extra one would leave the others waiting.
   const int64_t width = block_width(kMaxBlockChannels, channels, p.taps(), 4 * context.threads);
@@ -296,7 +305,7 @@ void weight_gradient(const DeformConvParams& p, const Context& context) {
   });
 }
 
-void backward(const DeformConvParams& p, const Context& context) {
+void backward(const BackwardParams& p, const Context& context) {
   with_real_type(p.input.dtype, [&]<class T>(T) {
     if (p.grad_input || p.grad_offset || p.grad_mask) DataGradients<T>(p, context).compute(context);
     if (p.grad_weight) weight_gradient<T>(p, context);

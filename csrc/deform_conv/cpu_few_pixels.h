@@ -21,7 +21,7 @@ class FewPixels {
     return sizes.group_channels >= kLanes<T> && sizes.batch * sizes.pixels <= most_pixels;
   }
 
-  explicit FewPixels(const DeformConvParams& p)
+  explicit FewPixels(const DeformConvForwardParams& p)
       : p_(p),
         sizes_(p),
         pixels_(round_up(sizes_.batch * sizes_.pixels, kLanes<T>)),
@@ -132,7 +132,7 @@ class FewPixels {
     });
   }
 
-  const DeformConvParams& p_;
+  const DeformConvForwardParams& p_;
   const ConvSizes sizes_;
   const int64_t pixels_, stride_, slab_;
   const Scratch<T> samples_, sums_;  // `sums_` is output × pixel.

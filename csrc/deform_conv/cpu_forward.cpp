@@ -17,7 +17,7 @@ namespace {
 template <class T>
 class WeightPanels {
  public:
-  WeightPanels(const DeformConvParams& p, const ConvSizes& sizes, const Context& context)
+  WeightPanels(const DeformConvForwardParams& p, const ConvSizes& sizes, const Context& context)
       : width(std::min<int64_t>(kTileColumns<T>, sizes.group_outputs)),
         per_group(ceil_div(sizes.group_outputs, width)),
         depth_(sizes.group_channels * p.taps()),
@@ -58,7 +58,7 @@ class WeightPanels {
 template <class T>
 class ForwardWorker {
  public:
-  ForwardWorker(const DeformConvParams& p, const WeightPanels<T>& panels)
+  ForwardWorker(const DeformConvForwardParams& p, const WeightPanels<T>& panels)
       : p_(p),
         sizes_(p),
         panels_(panels),
@@ -115,14 +115,14 @@ class ForwardWorker {
     });
   }
 
-  const DeformConvParams& p_;
+  const DeformConvForwardParams& p_;
   const ConvSizes sizes_;
   const WeightPanels<T>& panels_;
   const int64_t sums_stride_;
   Scratch<T> samples_, sums_;
 };
 
-void forward(const DeformConvParams& p, const Context& context) {
+void forward(const DeformConvForwardParams& p, const Context& context) {
   const ConvSizes sizes(p);
   // Equal tiles, in a number that the threads divide.
   const int64_t wanted =

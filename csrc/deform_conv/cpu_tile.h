@@ -22,7 +22,8 @@ inline constexpr int kTileStride = kMaxBlockChannels + 16;
 inline constexpr int kNarrow = 16;  // Also _NARROW in unihead_ops/ops/deform_conv/cpu.py.
 
 struct ConvSizes {
-  explicit ConvSizes(const DeformConvParams& p)
+  template <class Params>  // Of either pass.
+  explicit ConvSizes(const Params& p)
       : batch(p.input.size[0]),
         pixels(p.offset.size[1]),
         channels(p.input.size[2]),

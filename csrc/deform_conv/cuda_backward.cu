@@ -20,15 +20,13 @@ constexpr int kRun = kWarpSize;
 constexpr int kSpareBins = 256;
 
 struct BackwardParams {
-  ColumnPart part;
-  Sums sums;
-  Tensor<1> workspace;
-  bool refill_columns;
-
-  static BackwardParams read(const Arguments& arguments) {
-    return {ColumnPart::read(arguments), Sums::read(arguments), arguments["workspace"],
-            arguments["refill_columns"]};
-  }
+  UNIHEAD_KEYWORDS(
+    ColumnPart part;
+    Sums sums;
+    OptionalTensor<3> grad_offset, grad_mask;
+    Tensor<1> workspace;
+    bool refill_columns;
+  )
 };
 
 struct Sweep : BackwardParams {
@@ -56,17 +54,17 @@ __global__ void __launch_bounds__(kThreads) conv_place_kernel(const SampleSort<i
 
 // `dots` has each corner's product with the sample's gradient, over all channels.
 template <class Coordinate>
-__device__ __forceinline__ void write_gradients(const DeformConvParams& conv, int64_t image,
+__device__ __forceinline__ void write_gradients(const Sweep& sweep, int64_t image,
                                                 const ConvSample& sample,
                                                 const float (&dots)[kCorners]) {
-  if (conv.grad_offset) {
+  if (sweep.grad_offset) {
     auto* pairs =
-        reinterpret_cast<Pair<Coordinate>*>(conv.grad_offset.at<Coordinate>(image, sample.token));
+        reinterpret_cast<Pair<Coordinate>*>(sweep.grad_offset.at<Coordinate>(image, sample.token));
     pairs[sample.index] = Pair<Coordinate>::of(sample.mask * sample.position.slope_y(dots),
                                                sample.mask * sample.position.slope_x(dots));
   }
-  if (conv.grad_mask) {
-    store_as(conv.grad_mask.at<Coordinate>(image, sample.token, sample.index),
+  if (sweep.grad_mask) {
+    store_as(sweep.grad_mask.at<Coordinate>(image, sample.token, sample.index),
              sample.position.blend(dots));
   }
 }
@@ -93,7 +91,7 @@ __global__ void __launch_bounds__(kThreads, kHasVectorAtomics ? 3 : 2)
     const Axis<const T> input = part.input_rows<T>(plane.image, channel);
     const Axis<T> columns = part.column_rows<T>(channel);
     RunningTotals<Chunk, Total> totals(sweep.sums, plane.image, channel,
-                                       has_channels && sweep.sums.totals);
+                                       has_channels && sweep.sums);
     Corners<Chunk> corners = {};  // In the order of places.
 
     for (int round = 0; round < kRun; round += team.size) {
@@ -131,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, kHasVectorAtomics ? 3 : 2)
 
       if (pass + pass_channels < channels) continue;
       Places::exchange(own.cell, dots);
-      if (own.exists) write_gradients<Coordinate>(part.conv, plane.image, own, dots);
+      if (own.exists) write_gradients<Coordinate>(sweep, plane.image, own, dots);
 #pragma unroll
       for (float& dot : dots) dot = 0;
     }
@@ -158,6 +156,7 @@ void sort_and_sweep(const BackwardParams& params, const Context& context) {
 
 void backward(const BackwardParams& params, const Context& context) {
   const ColumnPart& part = params.part;
+  part.require_indexable();
   const auto with_types = [&]<class Chunk, class Total>() {
     with_coordinate<typename Chunk::Element>(part.conv.offset.dtype, [&]<class Coordinate>() {
       sort_and_sweep<Chunk, Coordinate, Total>(params, context);

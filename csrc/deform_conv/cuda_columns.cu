@@ -33,6 +33,7 @@ __global__ void __launch_bounds__(kThreads) conv_columns_kernel(const __grid_con
 }
 
 void fill_columns(const ColumnPart& part, const Context& context) {
+  part.require_indexable();
   with_chunk(part.columns.dtype, part.is_wide(), [&]<class Chunk>() {
     const int largest = Chunk::kSize == 1 ? kWarpSize : 128 / kChunkBytes;
     const Fill fill = {part, team_size<Chunk>(part.plane_channels(), largest)};

@@ -29,10 +29,12 @@ struct Plane {
 };
 
 struct ColumnPart {
-  DeformConvParams conv;
-  Tensor<4> columns;
-  int64_t first_image;
-  int images, first_token, tokens;
+  UNIHEAD_KEYWORDS(
+    DeformConvParams conv;
+    Tensor<4> columns;
+    int64_t first_image;
+    int images, first_token, tokens;
+  )
 
   UNIHEAD_INLINE int planes() const { return images * conv.offset_groups; }
   UNIHEAD_INLINE int samples() const { return tokens * conv.taps(); }
@@ -83,13 +85,8 @@ struct ColumnPart {
            plane_channels() * element_bytes(columns.dtype) % kChunkBytes == 0;
   }
 
-  static ColumnPart read(const Arguments& arguments) {
-    const ColumnPart part = {DeformConvParams::read(arguments), arguments["columns"],
-                             arguments["first_image"],          arguments["images"],
-                             arguments["first_token"],          arguments["tokens"]};
-    const DeformConvParams& conv = part.conv;
-    require_indexable(conv.input_levels, std::max(conv.input.size[1], conv.offset.size[1]));
-    return part;
+  void require_indexable() const {
+    gpu::require_indexable(conv.input_levels, std::max(conv.input.size[1], conv.offset.size[1]));
   }
 };
 

@@ -184,19 +184,17 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kMinBlocks)
 }
 
 struct ForwardParams {
-  DeformConvParams conv;
-  int tile_pixels, tile_outputs;
-
-  static ForwardParams read(const Arguments& arguments) {
-    return {DeformConvParams::read(arguments), arguments["tile_pixels"], arguments["tile_outputs"]};
-  }
+  UNIHEAD_KEYWORDS(
+    DeformConvForwardParams conv;
+    int tile_pixels, tile_outputs;
+  )
 };
 
 template <class Tile>
 bool launch_if_chosen(const ForwardParams& params, const Context& context) {
   if (params.tile_pixels != Tile::kPixels || params.tile_outputs != Tile::kOutputs) return false;
   static_assert(sizeof(Storage<Half, Tile>) <= kMaxSharedBytes);
-  const DeformConvParams& conv = params.conv;
+  const DeformConvForwardParams& conv = params.conv;
   const int group_channels = static_cast<int>(conv.input.size[2] / conv.offset_groups);
   const Gemm gemm = {
       .conv = conv,
@@ -217,7 +215,7 @@ bool launch_if_chosen(const ForwardParams& params, const Context& context) {
 }
 
 void forward(const ForwardParams& params, const Context& context) {
-  const DeformConvParams& conv = params.conv;
+  const DeformConvForwardParams& conv = params.conv;
   require_indexable(conv.input_levels, std::max(conv.input.size[1], conv.output.size[1]));
   require(element_bytes(conv.input.dtype) == 2 && conv.groups == 1 &&
               conv.input.size[2] % (conv.offset_groups * kChunk) == 0 &&

@@ -46,7 +46,7 @@ struct Storage {
 };
 
 struct Gemm {
-  DeformConvParams conv;
+  DeformConvForwardParams conv;
   int group_channels;  // Of an offset group.
   int steps;
   unsigned pixel_tiles, output_tiles;

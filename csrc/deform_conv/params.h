@@ -10,18 +10,15 @@
 
 namespace unihead {
 
+// What to sample, which every kernel needs.
 struct DeformConvParams {
-  Tensor<3> input, offset, mask;
-  Tensor<4> weight;
-  Tensor<1> bias;
-  Tensor<3> output;
-  // Of the backward pass. A gradient that is not wanted is null.
-  Tensor<3> grad_output, grad_input, grad_offset, grad_mask;
-  Tensor<4> grad_weight;
-
-  Levels input_levels, output_levels;
-  int kernel_h, kernel_w, stride_h, stride_w, padding_h, padding_w, dilation_h, dilation_w;
-  int groups, offset_groups;
+  UNIHEAD_KEYWORDS(
+    Tensor<3> input, offset;
+    OptionalTensor<3> mask;
+    Levels input_levels, output_levels;
+    int kernel_h, kernel_w, stride_h, stride_w, padding_h, padding_w, dilation_h, dilation_w;
+    int groups, offset_groups;
+  )
 
   UNIHEAD_INLINE int taps() const { return kernel_h * kernel_w; }
 
@@ -42,32 +39,14 @@ struct DeformConvParams {
     return {tap_y(row, tap) + dy, tap_x(column, tap) + dx, input_levels.height[level],
             input_levels.width[level]};
   }
+};
 
-  static DeformConvParams read(const Arguments& arguments) {
-    return {.input = arguments["input"],
-            .offset = arguments["offset"],
-            .mask = arguments["mask"],
-            .weight = arguments["weight"],
-            .bias = arguments["bias"],
-            .output = arguments["output"],
-            .grad_output = arguments["grad_output"],
-            .grad_input = arguments["grad_input"],
-            .grad_offset = arguments["grad_offset"],
-            .grad_mask = arguments["grad_mask"],
-            .grad_weight = arguments["grad_weight"],
-            .input_levels = arguments["input_levels"],
-            .output_levels = arguments["output_levels"],
-            .kernel_h = arguments["kernel_h"],
-            .kernel_w = arguments["kernel_w"],
-            .stride_h = arguments["stride_h"],
-            .stride_w = arguments["stride_w"],
-            .padding_h = arguments["padding_h"],
-            .padding_w = arguments["padding_w"],
-            .dilation_h = arguments["dilation_h"],
-            .dilation_w = arguments["dilation_w"],
-            .groups = arguments["groups"],
-            .offset_groups = arguments["offset_groups"]};
-  }
+struct DeformConvForwardParams : DeformConvParams {
+  UNIHEAD_KEYWORDS(
+    Tensor<4> weight;
+    OptionalTensor<1> bias;
+    Tensor<3> output;
+  )
 };
 
 }  // namespace unihead

@@ -34,9 +34,9 @@ class Task {
     }
   }
 
-  void forward() const {
-    S* output = in_level(params_.output);
-    T* sums = params_.sums ? zeroed_sums() : nullptr;
+  void run(const DepthwiseForwardParams& pass) const {
+    S* output = in_level(pass.output);
+    T* sums = pass.sums ? zeroed_sums(pass.sums) : nullptr;
     T* pivot = spare(0);
     const bool activate = params_.gelu;
     if (sums) {
@@ -45,7 +45,7 @@ class Task {
       convolve(0, centre, [&](int64_t c, auto lanes, const auto& conv) {
         store(pivot + c, activate ? gelu(conv[0]).value : conv[0], lanes);
       });
-      if (image_ == 0 && part_ == 0) std::copy_n(pivot, channels_, params_.pivots.at<T>(level_));
+      if (image_ == 0 && part_ == 0) std::copy_n(pivot, channels_, pass.pivots.at<T>(level_));
     }
     const int64_t channels = channels_;
     for_each_window<Size>(tokens_, height_, width_, [&](auto window) {
@@ -67,13 +67,13 @@ class Task {
   }
 
   // From the gradients of the output and of its moments to that of the convolution.
-  void activation_backward() const {
+  void run(const ActivationBackwardParams& pass) const {
     // Through the moments, an output's gradient gains `constant + linear · (output - mean)`.
     T *constant = spare(0), *linear = spare(1), *means = spare(2);
     std::fill_n(constant, 3 * channels_, T{});
     const int64_t count = params_.input.size[0] * height_ * width_;
-    for (int64_t c = 0; params_.grad_output_moments && count > 1 && c < channels_; ++c) {
-      const auto &moments = params_.output_moments, &grads = params_.grad_output_moments;
+    for (int64_t c = 0; pass.grad_output_moments && count > 1 && c < channels_; ++c) {
+      const auto &moments = pass.output_moments, &grads = pass.grad_output_moments;
       const T inverse = *moments.at<T>(1, level_, c);
       linear[c] = -*grads.at<T>(1, level_, c) * inverse * inverse * inverse / count;
       constant[c] = *grads.at<T>(0, level_, c) / count;
@@ -81,8 +81,8 @@ class Task {
     }
     const int64_t channels = channels_;
     for_each_window<Size>(tokens_, height_, width_, [&](auto window) {
-      const S* grad_output = in_level(params_.grad_output) + window.first() * channels;
-      S* grad_conv = in_level(params_.grad_conv) + window.first() * channels;
+      const S* grad_output = in_level(pass.grad_output) + window.first() * channels;
+      S* grad_conv = in_level(pass.grad_conv) + window.first() * channels;
       convolve(image_, window, [=](int64_t c, auto lanes, const auto& conv) {
         unroll<decltype(window)::kTokens>([&](auto token) {
           const auto [value, slope] = gelu(conv[token]);
@@ -97,13 +97,13 @@ class Task {
 
   // From the convolution's gradient to the input's, and to this task's share of the gradients of
   // each tap, the bias, the scale, the shift, the mean and the inverse deviation.
-  void backward() const {
+  void run(const DepthwiseBackwardParams& pass) const {
     const int64_t channels = channels_;
-    T* of_taps = zeroed_sums();
+    T* of_taps = zeroed_sums(pass.sums);
     T* of_bias = of_taps + kTaps * channels;
     T *of_scale = of_bias + channels, *of_shift = of_scale + channels;
     T *of_mean = of_shift + channels, *of_inverse = of_mean + channels;
-    const S* grad_conv = in_level(params_.grad_conv);
+    const S* grad_conv = in_level(pass.grad_conv);
     const T *weight = params_.weight.at<T>(), *gains = gain(), *offsets = offset();
     T* means = spare(0);
     for (int64_t c = 0; c < channels; ++c) means[c] = mean(c);
@@ -112,7 +112,7 @@ class Task {
       constexpr int kTokens = decltype(window)::kTokens;
       const int64_t first = window.first() * channels;
       const S* input = in_level(params_.input) + first;
-      S* grad_input = in_level(params_.grad_input) + first;
+      S* grad_input = in_level(pass.grad_input) + first;
       for_each_vector<T>(channels, [=](int64_t c, auto lanes) {
         const Vec<T> factor = load(gains + c, lanes), term = load(offsets + c, lanes);
         Vec<T> normal[kTokens], grad_normal[kTokens] = {}, tap_sums[kTaps] = {};
@@ -164,9 +164,9 @@ class Task {
     return tokens.at<S>(image_, params_.sizes.start[level_]);
   }
 
-  T* zeroed_sums() const {
-    T* sums = params_.sums.at<T>(level_, image_, part_);
-    std::fill_n(sums, params_.sums.size[3] * channels_, T{});
+  T* zeroed_sums(const Tensor<5>& of_all_tasks) const {
+    T* sums = of_all_tasks.at<T>(level_, image_, part_);
+    std::fill_n(sums, of_all_tasks.size[3] * channels_, T{});
     return sums;
   }
 
@@ -199,27 +199,15 @@ class Task {
   const Scratch<T> scratch_;
 };
 
-template <class Step>
-void for_each_task(const DepthwiseParams& params, const Context& context, Step step) {
+template <class Params>
+void run(const Params& params, const Context& context) {
   with_storage_type(params.input.dtype, [&]<class S>(S) {
     parallel_for(context, params.sizes.count * params.input.size[0] * params.parts,
                  [&](int64_t index) {
-                   params.weight.size[0] == 1 ? step(Task<S, 1>(params, index))
-                                              : step(Task<S, 3>(params, index));
+                   params.weight.size[0] == 1 ? Task<S, 1>(params, index).run(params)
+                                              : Task<S, 3>(params, index).run(params);
                  });
   });
-}
-
-void forward(const DepthwiseParams& params, const Context& context) {
-  for_each_task(params, context, [](const auto& task) { task.forward(); });
-}
-
-void activation_backward(const DepthwiseParams& params, const Context& context) {
-  for_each_task(params, context, [](const auto& task) { task.activation_backward(); });
-}
-
-void backward(const DepthwiseParams& params, const Context& context) {
-  for_each_task(params, context, [](const auto& task) { task.backward(); });
 }
 
 // Turns the sums into each level's moments, and moves the running values once for each level.
@@ -248,10 +236,10 @@ void finish_moments(const MomentsParams& params, const Context&) {
   });
 }
 
-const Kernel kForward("depthwise_forward", forward);
+const Kernel kForward("depthwise_forward", run<DepthwiseForwardParams>);
 const Kernel kFinishMoments("depthwise_finish_moments", finish_moments);
-const Kernel kActivationBackward("depthwise_activation_backward", activation_backward);
-const Kernel kBackward("depthwise_backward", backward);
+const Kernel kActivationBackward("depthwise_activation_backward", run<ActivationBackwardParams>);
+const Kernel kBackward("depthwise_backward", run<DepthwiseBackwardParams>);
 
 }  // namespace
 }  // namespace unihead::cpu

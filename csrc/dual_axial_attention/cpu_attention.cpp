@@ -63,7 +63,7 @@ struct Block {
 template <class T>
 class Forward {
  public:
-  Forward(const DualAxialParams& p, int64_t longest)
+  Forward(const AttentionForwardParams& p, int64_t longest)
       : p_(p),
         queries_(longest * p.head_size()),
         keys_(longest * p.head_size()),
@@ -82,10 +82,7 @@ class Forward {
       block.score(keys_.data(), rows, p_.scale, columns_t_.data(), scores_.data());
       Vec<T> totals[kBlock / kLanes<T>];
       for (int64_t query = 0; query < block.width; query += kLanes<T>) {
-        for (const auto* tensor : {&p_.q, &p_.k, &p_.out}) {
-          group.prefetch_next_head(*tensor, first + query);
-        }
-        group.prefetch_next_head(p_.v, first + query);
+        group.prefetch_next_heads(first + query, p_.q, p_.k, p_.out, p_.v);
         totals[query / kLanes<T>] = exponentiate(group, first + query, &scores_[query]);
       }
       block.sum_over_keys(values_.data(), scores_.data(), columns_t_.data());
@@ -123,14 +120,14 @@ class Forward {
     return total;
   }
 
-  const DualAxialParams& p_;
+  const AttentionForwardParams& p_;
   Scratch<T> queries_, keys_, values_, columns_t_, scores_;
 };
 
 template <class T>
 class Backward {
  public:
-  Backward(const DualAxialParams& p, int64_t longest)
+  Backward(const AttentionBackwardParams& p, int64_t longest)
       : p_(p),
         queries_(longest * p.head_size()),
         keys_(longest * p.head_size()),
@@ -159,12 +156,8 @@ class Backward {
         block.sum_over_channels(values_.data(), columns_t_.data(), score_grads_.data());
       }
       for (int64_t query = 0; query < block.width; query += kLanes<T>) {
-        for (const auto* tensor : {&p_.q, &p_.k, &p_.grad_out, &p_.grad_q, &p_.grad_k}) {
-          group.prefetch_next_head(*tensor, first + query);
-        }
-        for (const auto* tensor : {&p_.v, &p_.grad_v}) {
-          group.prefetch_next_head(*tensor, first + query);
-        }
+        group.prefetch_next_heads(first + query, p_.q, p_.k, p_.grad_out, p_.grad_q, p_.grad_k,
+                                  p_.v, p_.grad_v);
         const Vec<T> total = restore_weights(group, first + query, &weights_[query]);
         if (needs_scores)
           differentiate(group.length, &weights_[query], total, &score_grads_[query]);
@@ -220,18 +213,18 @@ class Backward {
     }
   }
 
-  const DualAxialParams& p_;
+  const AttentionBackwardParams& p_;
   Scratch<T> queries_, keys_, values_, grads_, key_grads_, value_grads_;
   Scratch<T> columns_t_, weights_, score_grads_;
 };
 
-template <template <class> class Worker>
-void run(const DualAxialParams& p, const Context& context) {
+template <template <class> class Worker, class Params>
+void run(const Params& p, const Context& context) {
   with_real_type(p.v.dtype, [&]<class T>(T) { for_each_group<T, Worker<T>>(p, context); });
 }
 
-const Kernel kForward("dual_axial_forward", run<Forward>);
-const Kernel kBackward("dual_axial_backward", run<Backward>);
+const Kernel kForward("dual_axial_forward", run<Forward, AttentionForwardParams>);
+const Kernel kBackward("dual_axial_backward", run<Backward, AttentionBackwardParams>);
 
 }  // namespace
 }  // namespace unihead::cpu

@@ -45,14 +45,14 @@ UNIHEAD_INLINE void for_each_channel_vector(int64_t heads, int64_t head_size, Bo
 
 // The kernels copy what they need of `p`, since any vector store might be thought to change it.
 template <class T>
-__attribute__((flatten)) void add_cab(const DualAxialParams& p, int64_t image, int64_t begin,
+__attribute__((flatten)) void add_cab(const CabForwardParams& p, int64_t image, int64_t begin,
                                       int64_t end) {
   const auto v = p.v;
   const auto out = p.out;
   const auto taps = p.cab_taps;
   const auto bias = p.cab_bias;
   for (int64_t token = begin; token < end; ++token) {
-    const Neighbours near(p.levels, token);
+    const Neighbours near(p.sizes, token);
     for_each_channel_vector<T>(
         v.size[2], v.size[3], [&](auto head, auto channel, auto flat, auto lanes) {
           const T* centre = v.at<T>(image, token, head) + channel;
@@ -72,15 +72,16 @@ __attribute__((flatten)) void add_cab(const DualAxialParams& p, int64_t image, i
 }
 
 template <class T>
-__attribute__((flatten)) void add_cab_gradients(const DualAxialParams& p, int64_t image,
+__attribute__((flatten)) void add_cab_gradients(const CabBackwardParams& p, int64_t image,
                                                 int64_t begin, int64_t end, T* shares) {
-  const auto v = p.v, grad_v = p.grad_v;
+  const auto v = p.v;
+  const auto grad_v = p.grad_v;
   const auto grad_out = p.grad_out;
   const auto taps = p.cab_taps;
   const int64_t channels = taps.size[2];
   if (shares) std::fill_n(shares, 2 * (kTaps + 1) * channels, T{});
   for (int64_t token = begin; token < end; ++token) {
-    const Neighbours near(p.levels, token);
+    const Neighbours near(p.sizes, token);
     for_each_channel_vector<T>(
         v.size[2], v.size[3], [&](auto head, auto channel, auto flat, auto lanes) {
           const auto add = [&](T* to, Vec<T> vector) { add_to(to, vector, lanes); };
@@ -120,14 +121,14 @@ void for_each_run(const DualAxialParams& p, const Context& context, int64_t runs
 // Long enough that the rows above and below are mostly still in this thread's cache.
 constexpr int64_t kRunTokens = 1024;
 
-void forward(const DualAxialParams& p, const Context& context) {
+void forward(const CabForwardParams& p, const Context& context) {
   for_each_run(p, context, ceil_div(p.tokens(), kRunTokens),
                [&]<class T>(T, int64_t image, int64_t, int64_t begin, int64_t end) {
                  add_cab<T>(p, image, begin, end);
                });
 }
 
-void backward(const DualAxialParams& p, const Context& context) {
+void backward(const CabBackwardParams& p, const Context& context) {
   const int64_t runs = p.cab_shares ? p.cab_shares.size[1] : ceil_div(p.tokens(), kRunTokens);
   for_each_run(p, context, runs,
                [&]<class T>(T, int64_t image, int64_t run, int64_t begin, int64_t end) {

@@ -67,22 +67,26 @@ struct Group {
       prefetch(row(tensor, position) + tensor.stride[Rank - 2]);
     }
   }
+
+  UNIHEAD_INLINE void prefetch_next_heads(int64_t first, const auto&... tensors) const {
+    (prefetch_next_head(tensors, first), ...);
+  }
 };
 
 // Calls a Worker for each head of each group. All columns are finished before any row starts, so
 // rows may add to what columns wrote. Each thread makes one Worker(p, longest padded length).
-template <class T, class Worker>
-void for_each_group(const DualAxialParams& p, const Context& context) {
+template <class T, class Worker, class Params>
+void for_each_group(const Params& p, const Context& context) {
   struct Lines {
     int64_t first_token, count, line_step, length, token_step;
   };
   for (const int64_t axis : {0, 1}) {
     std::vector<Lines> groups;
     int64_t longest = 0;
-    for (int level = 0; level < p.levels.count; ++level) {
-      const int64_t height = p.levels.height[level], width = p.levels.width[level];
-      const Lines all = axis == 0 ? Lines{p.levels.start[level], width, 1, height, width}
-                                  : Lines{p.levels.start[level], height, width, width, 1};
+    for (int level = 0; level < p.sizes.count; ++level) {
+      const int64_t height = p.sizes.height[level], width = p.sizes.width[level];
+      const Lines all = axis == 0 ? Lines{p.sizes.start[level], width, 1, height, width}
+                                  : Lines{p.sizes.start[level], height, width, width, 1};
       for (int64_t line = 0; line < all.count; line += p.stripe) {
         Lines& group = groups.emplace_back(all);
         group.first_token += line * all.line_step;

@@ -2,60 +2,58 @@
 //
 // A task takes `part_rows` rows of contiguous (rows, channels) tensors. In the backward pass, it
 // leaves its share of the bias's gradient in a row of its own.
+#include "cpu/range.h"
 #include "feed_forward/cpu_row.h"
 
 namespace unihead::cpu {
 namespace {
 
 struct Params {
-  Tensor<2> input, hidden;
-  Tensor<1> bias;
-  Tensor<2> grad_hidden, grad_input;  // Null in the forward pass.
-  Tensor<2> bias_sums;                // (tasks, channels)
-  int64_t part_rows;
-
-  static Params read(const Arguments& arguments) {
-    return {.input = arguments["input"],
-            .hidden = arguments["hidden"],
-            .bias = arguments["bias"],
-            .grad_hidden = arguments["grad_hidden"],
-            .grad_input = arguments["grad_input"],
-            .bias_sums = arguments["bias_sums"],
-            .part_rows = arguments["part_rows"]};
-  }
+  UNIHEAD_KEYWORDS(
+    Tensor<2> input, hidden;
+    Tensor<1> bias;
+    int64_t part_rows;
+  )
 };
 
-template <class S, bool Backward>
-void activate_part(const Params& params, int64_t part) {
-  using T = Real<S>;
-  const auto [rows, channels] = params.input.size;
-  const T* bias = params.bias.at<T>();
-  T* sums = params.bias_sums.at<T>(part);
-  if (Backward) std::fill_n(sums, channels, T{});
+struct BackwardParams : Params {
+  UNIHEAD_KEYWORDS(
+    Tensor<2> grad_hidden, grad_input;
+    Tensor<2> bias_sums;  // (tasks, channels)
+  )
+};
 
-  const int64_t first = part * params.part_rows;
-  for (int64_t row = first; row < std::min(rows, first + params.part_rows); ++row) {
-    const S* input = params.input.at<S>(row);
-    S* hidden = params.hidden.at<S>(row);
-    if constexpr (Backward) {
-      activate_row_backward(channels, input, bias, params.grad_hidden.at<S>(row), hidden,
-                            params.grad_input.at<S>(row), sums);
-    } else {
-      activate_row(channels, input, bias, hidden);
-    }
+template <class S>
+void run_part(const Params& p, int64_t, Range rows) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    activate_row(p.input.size[1], p.input.at<S>(row), p.bias.at<Real<S>>(), p.hidden.at<S>(row));
   }
 }
 
-template <bool Backward>
-void run(const Params& params, const Context& context) {
-  with_storage_type(params.input.dtype, [&]<class S>(S) {
-    parallel_for(context, ceil_div(params.input.size[0], params.part_rows),
-                 [&](int64_t part) { activate_part<S, Backward>(params, part); });
+template <class S>
+void run_part(const BackwardParams& p, int64_t part, Range rows) {
+  using T = Real<S>;
+  T* sums = p.bias_sums.at<T>(part);
+  std::fill_n(sums, p.input.size[1], T{});
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    activate_row_backward(p.input.size[1], p.input.at<S>(row), p.bias.at<T>(),
+                          p.grad_hidden.at<S>(row), p.hidden.at<S>(row), p.grad_input.at<S>(row),
+                          sums);
+  }
+}
+
+template <class PassParams>
+void run(const PassParams& p, const Context& context) {
+  const int64_t rows = p.input.size[0];
+  with_storage_type(p.input.dtype, [&]<class S>(S) {
+    parallel_for(context, ceil_div(rows, p.part_rows), [&](int64_t part) {
+      run_part<S>(p, part, Range::block(part, p.part_rows, rows));
+    });
   });
 }
 
-const Kernel kForward("feed_forward_activate", run<false>);
-const Kernel kBackward("feed_forward_activate_backward", run<true>);
+const Kernel kForward("feed_forward_activate", run<Params>);
+const Kernel kBackward("feed_forward_activate_backward", run<BackwardParams>);
 
 }  // namespace
 }  // namespace unihead::cpu

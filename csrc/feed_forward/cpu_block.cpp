@@ -14,38 +14,32 @@ namespace {
 constexpr int64_t kHiddenBlock = 256;
 
 struct Params {
-  Tensor<3> input, branch, output;
-  Tensor<3> expand, reduce;            // (streams, outputs, inputs), in any layout.
-  Tensor<2> expand_bias, reduce_bias;  // (streams, outputs)
-  // What the forward pass keeps for the backward pass, or null.
-  Tensor<3> normal;
-  Tensor<2> inverse_deviation;  // (rows, streams)
-  Tensor<3> expanded;           // (streams, rows, hidden), before the bias.
-  // Of the backward pass. The first three may be null. A parameter's has a first axis of parts.
-  Tensor<3> grad_input;
-  Tensor<4> grad_expand, grad_reduce;
-  Tensor<3> grad_output, grad_expand_bias, grad_reduce_bias;
-  double eps;
+  UNIHEAD_KEYWORDS(
+    Tensor<3> expand, reduce;            // (streams, outputs, inputs), in any layout.
+    Tensor<2> expand_bias, reduce_bias;  // (streams, outputs)
+    double eps;
+  )
+};
 
-  static Params read(const Arguments& arguments) {
-    return {.input = arguments["input"],
-            .branch = arguments["branch"],
-            .output = arguments["output"],
-            .expand = arguments["expand"],
-            .reduce = arguments["reduce"],
-            .expand_bias = arguments["expand_bias"],
-            .reduce_bias = arguments["reduce_bias"],
-            .normal = arguments["normal"],
-            .inverse_deviation = arguments["inverse_deviation"],
-            .expanded = arguments["expanded"],
-            .grad_input = arguments["grad_input"],
-            .grad_expand = arguments["grad_expand"],
-            .grad_reduce = arguments["grad_reduce"],
-            .grad_output = arguments["grad_output"],
-            .grad_expand_bias = arguments["grad_expand_bias"],
-            .grad_reduce_bias = arguments["grad_reduce_bias"],
-            .eps = arguments["eps"]};
-  }
+struct ForwardParams : Params {
+  UNIHEAD_KEYWORDS(
+    Tensor<3> input, branch, output;
+    // What is kept for the backward pass: all three, or none.
+    OptionalTensor<3> normal;
+    OptionalTensor<2> inverse_deviation;  // (rows, streams)
+    OptionalTensor<3> expanded;           // (streams, rows, hidden), before the bias.
+  )
+};
+
+struct BackwardParams : Params {
+  UNIHEAD_KEYWORDS(
+    Tensor<3> normal, expanded, grad_output;
+    Tensor<2> inverse_deviation;
+    OptionalTensor<3> grad_input;
+    // A parameter's gradient has a first axis of parts.
+    OptionalTensor<4> grad_expand, grad_reduce;
+    Tensor<3> grad_expand_bias, grad_reduce_bias;
+  )
 };
 
 // One stream's weights, packed for one direction: from channels to hidden channels, and back.
@@ -74,7 +68,7 @@ struct Weights {
 
 class ForwardWorker {
  public:
-  ForwardWorker(const Params& p, const Weights& weights)
+  ForwardWorker(const ForwardParams& p, const Weights& weights)
       : p_(p), weights_(weights), normal_(weights.channels), hidden_(kHiddenBlock) {}
 
   void operator()(Range tokens) const {
@@ -82,9 +76,10 @@ class ForwardWorker {
     const Range channels{0, weights_.channels};
     normalise(tokens);
     TokenBlock block(tokens, p_.input.size[0]);
-    for (const auto* tensor : {&p_.input, &p_.branch, &p_.output, &p_.normal}) {
+    for (const auto* tensor : {&p_.input, &p_.branch, &p_.output}) {
       block.fetch_next(weights_.rows_of(*tensor), channels.size());
     }
+    block.fetch_next(weights_.rows_of(p_.normal), channels.size());
     Range{0, weights_.hidden}.for_each_block(kHiddenBlock, [&](Range hidden) {
       Strided<float> expanded = hidden_.view();
       if (p_.expanded) {
@@ -118,14 +113,14 @@ class ForwardWorker {
     }
   }
 
-  const Params& p_;
+  const ForwardParams& p_;
   const Weights& weights_;
   const Rows<float> normal_, hidden_;
 };
 
 class BackwardWorker {
  public:
-  BackwardWorker(const Params& p, const Weights& weights, int64_t part)
+  BackwardWorker(const BackwardParams& p, const Weights& weights, int64_t part)
       : p_(p),
         weights_(weights),
         part_(part),
@@ -190,20 +185,20 @@ class BackwardWorker {
     }
   }
 
-  const Params& p_;
+  const BackwardParams& p_;
   const Weights& weights_;
   const int64_t part_;
   const Rows<float> grad_, normal_, grad_normal_, hidden_, grad_hidden_;
 };
 
-void forward(const Params& p, const Context& context) {
+void forward(const ForwardParams& p, const Context& context) {
   for (int64_t stream = 0; stream < p.expand.size[0]; ++stream) {
     const Weights weights(p, stream, /*backward=*/false, context);
     parallel_token_blocks(context, p.input.size[0], [&] { return ForwardWorker(p, weights); });
   }
 }
 
-void backward(const Params& p, const Context& context) {
+void backward(const BackwardParams& p, const Context& context) {
   const int64_t parts = p.grad_expand_bias.size[0];
   for (int64_t stream = 0; stream < p.expand.size[0]; ++stream) {
     const Weights weights(p, stream, /*backward=*/true, context);

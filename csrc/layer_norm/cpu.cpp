@@ -9,36 +9,23 @@ namespace {
 constexpr int64_t kRows = 64;
 
 struct ForwardParams {
-  Tensor<2> input, branch, total;  // The last two may be null.
-  Tensor<2> normal;                // Has a mean of `centre`, and a variance of one.
-  Tensor<1> inverse_deviation;
-  double centre, eps;
-
-  static ForwardParams read(const Arguments& arguments) {
-    return {.input = arguments["input"],
-            .branch = arguments["branch"],
-            .total = arguments["total"],
-            .normal = arguments["normal"],
-            .inverse_deviation = arguments["inverse_deviation"],
-            .centre = arguments["centre"],
-            .eps = arguments["eps"]};
-  }
+  UNIHEAD_KEYWORDS(
+    Tensor<2> input;
+    OptionalTensor<2> branch, total;
+    Tensor<2> normal;  // Has a mean of `centre`, and a variance of one.
+    Tensor<1> inverse_deviation;
+    double centre, eps;
+  )
 };
 
 struct BackwardParams {
-  Tensor<2> normal;
-  Tensor<1> inverse_deviation;
-  Tensor<2> grad_total, grad_normal, grad_input;  // The first may be null.
-  double centre;
-
-  static BackwardParams read(const Arguments& arguments) {
-    return {.normal = arguments["normal"],
-            .inverse_deviation = arguments["inverse_deviation"],
-            .grad_total = arguments["grad_total"],
-            .grad_normal = arguments["grad_normal"],
-            .grad_input = arguments["grad_input"],
-            .centre = arguments["centre"]};
-  }
+  UNIHEAD_KEYWORDS(
+    Tensor<2> normal;
+    Tensor<1> inverse_deviation;
+    OptionalTensor<2> grad_total;
+    Tensor<2> grad_normal, grad_input;
+    double centre;
+  )
 };
 
 // `values` is room for one row.

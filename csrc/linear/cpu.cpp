@@ -12,22 +12,20 @@ constexpr int64_t kWidth = Panels<float>::kWidth;
 
 // output = rows · weightᵀ + bias
 struct ProjectParams {
-  Tensor<2> rows, weight;  // (N, K) with contiguous rows, and (M, K) in any layout.
-  Tensor<1> bias;          // Contiguous, or null.
-  Tensor<2> output;        // (N, M), with contiguous rows.
-
-  static ProjectParams read(const Arguments& arguments) {
-    return {arguments["rows"], arguments["weight"], arguments["bias"], arguments["output"]};
-  }
+  UNIHEAD_KEYWORDS(
+    Tensor<2> rows, weight;  // (N, K) with contiguous rows, and (M, K) in any layout.
+    OptionalTensor<1> bias;  // Contiguous.
+    Tensor<2> output;        // (N, M), with contiguous rows.
+  )
 };
 
-// total = leftᵀ · right. All have contiguous rows. A null `right` is `left` again.
+// total = leftᵀ · right. All have contiguous rows.
 struct OuterParams {
-  Tensor<2> left, right, total;  // (N, M), (N, K) and (M, K)
-
-  static OuterParams read(const Arguments& arguments) {
-    return {arguments["left"], arguments["right"], arguments["total"]};
-  }
+  UNIHEAD_KEYWORDS(
+    Tensor<2> left;           // (N, M)
+    OptionalTensor<2> right;  // (N, K). Without it, `left` again.
+    Tensor<2> total;          // (M, K)
+  )
 };
 
 Strided<float> matrix(const Tensor<2>& tensor) {

@@ -13,12 +13,10 @@ namespace unihead::cpu {
 namespace {
 
 struct Params {
-  Tensor<1> buffer;
-  int64_t bytes;
-
-  static Params read(const Arguments& arguments) {
-    return {.buffer = arguments["buffer"], .bytes = arguments["bytes"]};
-  }
+  UNIHEAD_KEYWORDS(
+    Tensor<1> buffer;
+    int64_t bytes;
+  )
 };
 
 void advise([[maybe_unused]] const Params& params, const Context&) {

@@ -34,7 +34,8 @@ class EmulatedBackend(Backend):
         return load()
 
     def launch(self, kernel, **fields):
-        self.library.configure_emulator(1, 0, 0, dict(vars(self)))
+        settings = self.library.signatures["configure_emulator"]
+        self.library.configure_emulator(1, 0, 0, {name: getattr(self, name) for name in settings})
         super().launch(kernel, **fields)
 
 

@@ -20,12 +20,10 @@ enum Fault {
 };
 
 struct Planted {
-  Tensor<2> source, target;  // (64, 4) float32
-  int fault;
-
-  static Planted read(const Arguments& arguments) {
-    return {arguments["source"], arguments["target"], arguments["fault"]};
-  }
+  UNIHEAD_KEYWORDS(
+    Tensor<2> source, target;  // (64, 4) float32
+    int fault;
+  )
 };
 
 struct Storage {

@@ -6,14 +6,15 @@ namespace unihead {
 namespace {
 
 struct Settings {
-  emulator::Device device;
-
-  static Settings read(const Arguments& arguments) {
-    return {{arguments["capability"], arguments["multiprocessors"], arguments["reverse"]}};
-  }
+  UNIHEAD_KEYWORDS(
+    int capability, multiprocessors;
+    bool reverse;
+  )
 };
 
-void configure(const Settings& settings, const Context&) { emulator::device = settings.device; }
+void configure(const Settings& settings, const Context&) {
+  emulator::device = {settings.capability, settings.multiprocessors, settings.reverse};
+}
 
 const Kernel kConfigure("configure_emulator", configure);
 

@@ -85,7 +85,7 @@ def _why_no_cuda(device: torch.device) -> str | None:
             "run `pip install .` again, or run `UNIHEAD_CUDA=wheels pip install .`"
         )
     try:
-        CUDA.launch("probe", tensor=torch.empty(0, device=device))
+        CUDA.launch("probe", tensor=torch.empty(0, device=device), facts=None)
     except RuntimeError as error:
         major, minor = torch.cuda.get_device_capability(device)
         return (

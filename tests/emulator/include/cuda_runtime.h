@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <map>
 
 #include "scheduler.h"
 
@@ -120,17 +121,27 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Function*) {
   return cudaSuccess;
 }
 
-// The limits are those of consumer cards.
+// The most shared memory that a kernel may be launched with.
 template <class Function>
-cudaError_t cudaFuncSetAttribute(Function*, cudaFuncAttribute, int bytes) {
-  const int limit = (emulator::device.capability < 80 ? 64 : 99) * 1024;
-  return bytes <= limit ? cudaSuccess : "too much shared memory";
+size_t& shared_allowance(Function* kernel) {
+  static std::map<uintptr_t, size_t> allowances;
+  return allowances.try_emplace(reinterpret_cast<uintptr_t>(kernel), 48 * 1024).first->second;
 }
 
-template <class Params>
+// The launch checks the card's limit, since the emulated card changes from test to test.
+template <class Function>
+cudaError_t cudaFuncSetAttribute(Function* kernel, cudaFuncAttribute, int bytes) {
+  shared_allowance(kernel) = bytes;
+  return cudaSuccess;
+}
+
+template <class Function, class Params>
 cudaError_t cudaLaunchKernel(void (*kernel)(Params), dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t) {
   static_assert(sizeof(Params) <= 4096, "a kernel's parameters may take 4 KB");
+  const size_t consumer_card_limit = (emulator::device.capability < 80 ? 64 : 99) * 1024;
+  if (shared_bytes > consumer_card_limit) return "too much shared memory";
+  if (shared_bytes > shared_allowance(kernel)) return "more shared memory than was asked for";
   const Params& params = *static_cast<const Params*>(arguments[0]);
   return emulator::run_grid(grid.x, block.x, shared_bytes, [&] { kernel(params); });
 }

@@ -73,12 +73,14 @@ def forward(
     reference: Tensor | None,
     output: Tensor,
 ) -> None:
+    block = _block_for(backend, output)
     backend.launch(
         "deform_attn_forward",
         output=output,
         **_inputs(backend, value, locations, weights, reference),
         **table._asdict(),
-        **_block_for(backend, output)._asdict(),
+        threads=block.threads,
+        deep_prefetch=block.deep_prefetch,
     )
 
 

@@ -23,7 +23,7 @@ def forward(
         output=output,
         eps=eps,
         **_fields(layers),
-        **(kept._asdict() if kept else {}),
+        **(kept._asdict() if kept else dict.fromkeys(Kept._fields)),
     )
     return output, kept
 
