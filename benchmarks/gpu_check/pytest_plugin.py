@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 import pytest
@@ -32,11 +33,16 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
     report = yield
     if call.excinfo:
-        raiser = call.excinfo.traceback[-1].frame.f_globals.get("__name__", "")
-        is_assertion = call.excinfo.errisinstance(AssertionError)
-        report.is_mismatch = is_assertion or raiser.startswith(_COMPARING_MODULES)
+        report.is_mismatch = _is_mismatch(call.excinfo.value)
         report.message = call.excinfo.exconly()
     return report
+
+
+def _is_mismatch(error: BaseException) -> bool:
+    if members := getattr(error, "exceptions", None):  # Hypothesis raises groups.
+        return all(map(_is_mismatch, members))
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+    return isinstance(error, AssertionError) or "".join(modules[-1:]).startswith(_COMPARING_MODULES)
 
 
 @pytest.hookimpl(trylast=True)

@@ -95,11 +95,12 @@ def test_outcomes_are_saved_as_they_come(out, tmp_path):
 
 
 PLANTED_TESTS = """
-import os, torch
+import os, hypothesis, torch
 ONE = torch.ones(1, dtype=torch.float64)
 def test_passes(): pass
 def test_mismatches(): assert 1 == 2
 def test_gradient(): torch.autograd.gradcheck(lambda x: x * x.detach(), ONE.requires_grad_())
+def test_group(): raise hypothesis.errors.FlakyFailure("", [AssertionError()])
 def test_raises(): raise ValueError("the cause")
 def test_crashes(): os._exit(1)
 """
@@ -112,9 +113,10 @@ def test_each_tests_outcome_outlives_a_crash(out, tmp_path):
     assert run_stages([Stage("large", 1, 120, command)], 120, out, "a card") == {"large": "failed"}
     saved = store.read(out)["tests"]["large"]
     assert saved["passed"] == 1
-    assertion, gradient = saved["mismatches"].values()
+    assertion, gradient, group = saved["mismatches"].values()
     assert assertion == "AssertionError: assert 1 == 2"
     assert "Jacobian mismatch" in gradient
+    assert "FlakyFailure" in group
     assert list(saved["errors"].values()) == ["ValueError: the cause"]
 
 
