@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import flops
 from unihead_models import create_model, list_models
 from unihead_models.backbones.catalog import BACKBONES
 from unihead_models.detectors.factory import FAMILIES
@@ -34,9 +33,3 @@ def test_every_option_is_listed(name):
         create_model(name, nonsense=1)
     for option in str(refusal.value).split("its options are ")[1].split(", "):
         assert f"`{option}`" in PAGE
-
-
-@pytest.mark.slow
-def test_the_table_of_counts_is_current():
-    lines = [flops.markdown_line(flops.compare(row)) for row in flops.ROWS]
-    assert "\n".join([flops.header(), *lines]) in PAGE

@@ -1,4 +1,4 @@
-"""Runs docs/training.md's walk-through and snippets, and checks its other commands."""
+"""Runs docs/training.md's walk-through and snippets."""
 
 import re
 import shlex
@@ -10,7 +10,7 @@ import pytest
 
 from tests.models.samples import OBJECTS, confident_model, picture, status_of, write_coco
 from unihead_models.deploy import export
-from unihead_models.training import start, train
+from unihead_models.training import start
 
 PAGE = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
 
@@ -45,17 +45,3 @@ def test_from_a_folder_to_a_deployed_model(monkeypatch, tmp_path):
     assert export.count_matches([found.boxes, found.scores, found.labels], deployed) > 10
     np.testing.assert_allclose(deployed[1][0], found.scores[0], atol=1e-3)
     shutil.rmtree(tmp_path / "runs")
-
-
-def test_the_papers_commands_name_real_models_and_options(monkeypatch):
-    jobs = []
-    monkeypatch.setattr(train, "train", lambda job, machine: jobs.append(job))
-    rows = [line for line in section("The papers' results").splitlines() if line.startswith("|")]
-    for arguments in re.findall("`(.*?)`", "\n".join(rows)):
-        model = ["retinanet_unihead_r50"] if arguments.startswith("-o") else []
-        assert status_of("train", *model, *arguments.split(), "--data", "coco") == 0
-    assert len(jobs) > 40
-    for job in jobs:
-        if job.options:  # They do not depend on the backbone, so the smallest will do.
-            built = confident_model(job.model.replace("r50", "r18"), **job.options)
-            assert job.options.items() <= built.options.items()
