@@ -56,7 +56,8 @@ class CMakeBuild(build_ext):
         build /= sys.implementation.cache_tag
         output = package / "unihead_ops" / "_kernels"
         if not in_place:  # A module left by an earlier build must not get into the wheel.
-            shutil.rmtree(output, ignore_errors=True)
+            for target in filter(Path.is_dir, output.glob("*")):
+                shutil.rmtree(target)
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
             "Python_EXECUTABLE": sys.executable,

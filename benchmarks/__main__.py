@@ -14,8 +14,8 @@ from benchmarks.harness.measurement import MismatchError
 from benchmarks.harness.precompile import our_passes, precompile
 from benchmarks.report import chart, tables
 from benchmarks.suites import SUITES, Selection
+from unihead_ops._backends.libraries import INSTRUCTION_SETS
 from unihead_ops._measure import machine
-from unihead_ops._runtime.backend import INSTRUCTION_SETS
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:

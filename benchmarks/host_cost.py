@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from benchmarks.harness import OURS, Benchmark, Settings, store
+from benchmarks.harness.inputs import pyramid
 from benchmarks.harness.measurement import warm_up
 from benchmarks.report import host
 from benchmarks.report.goals import HOST_GOALS, Row
 from benchmarks.suites import detectors, operators, tower
 from tests.null_gpu.counters import counting, is_null_gpu
 from unihead_ops._measure import clocks, machine
-from unihead_ops._measure.inputs import pyramid
 
 SETTINGS = Settings(torch.device("cuda"), torch.float16)
 LEVELS = pyramid(*SETTINGS.image_size)

@@ -17,10 +17,11 @@ from torch import Tensor
 
 import unihead_ops
 from benchmarks.harness import OURS, Benchmark, Contender, Pass, Settings, measure, store
+from benchmarks.harness.inputs import Arguments, Offsets, leaves, pyramid
 from benchmarks.harness.precompile import precompile
+from unihead_ops._core import examples
+from unihead_ops._core.levels import level_sizes, to_tokens
 from unihead_ops._measure import clocks, machine
-from unihead_ops._measure.inputs import Arguments, Offsets, leaves, pyramid
-from unihead_ops.ops._levels import level_sizes, to_tokens
 from unihead_ops.ops.deform_attn.cuda import BLOCKS
 from unihead_ops.ops.deform_conv.cuda import TILES
 from unihead_ops.ops.deform_conv.op import deform_conv_levels
@@ -38,7 +39,7 @@ class Knob(NamedTuple):
     timed: Pass = "forward+backward"
 
     def set_to(self, value: Any) -> AbstractContextManager[Any]:
-        return mock.patch(f"unihead_ops.ops.{self.module}.{self.name}", value)
+        return mock.patch(f"unihead_ops.{self.module}.{self.name}", value)
 
 
 class Workload(NamedTuple):
@@ -97,29 +98,29 @@ SWEEPS: Mapping[str, tuple[Callable[[Settings], Iterator[Workload]], Sequence[Kn
     "deform_conv2d": (
         convolutions,
         [
-            Knob("deform_conv.cuda", "TILES", [(tile,) for tile in TILES], "forward"),
-            Knob("_cuda", "WORKSPACE_BYTES", [size * 2**20 for size in (24, 64, 320)]),
+            Knob("ops.deform_conv.cuda", "TILES", [(tile,) for tile in TILES], "forward"),
+            Knob("_backends.cuda", "WORKSPACE_BYTES", [size * 2**20 for size in (24, 64, 320)]),
         ],
     ),
     "ms_deform_attn": (
         deformable_attentions,
         [
-            Knob("deform_attn.cuda", "BLOCKS", [(block,) for block in BLOCKS], "forward"),
-            Knob("deform_attn.cuda", "BLOCKS", [(block,) for block in BLOCKS]),
-            Knob("deform_attn.cuda", "SORT_DENSITY", [0, math.inf]),
+            Knob("ops.deform_attn.cuda", "BLOCKS", [(block,) for block in BLOCKS], "forward"),
+            Knob("ops.deform_attn.cuda", "BLOCKS", [(block,) for block in BLOCKS]),
+            Knob("ops.deform_attn.cuda", "SORT_DENSITY", [0, math.inf]),
         ],
     ),
     "dual_axial_attention": (
         axial_attentions,
         [
-            Knob("dual_axial_attention.gpu", "FORWARD_TILE", AXIAL_TILES, "forward"),
-            Knob("dual_axial_attention.gpu", "QUERIES_TILE", AXIAL_TILES),
-            Knob("dual_axial_attention.gpu", "KEYS_TILE", AXIAL_TILES),
+            Knob("ops.dual_axial_attention.triton", "FORWARD_TILE", AXIAL_TILES, "forward"),
+            Knob("ops.dual_axial_attention.triton", "QUERIES_TILE", AXIAL_TILES),
+            Knob("ops.dual_axial_attention.triton", "KEYS_TILE", AXIAL_TILES),
         ],
     ),
     "channel_attention": (
         channel_attentions,
-        [Knob("channel_attention.gpu", "GRAM_PROGRAMS", [66, 264, 528])],
+        [Knob("ops.channel_attention.triton", "GRAM_PROGRAMS", [66, 264, 528])],
     ),
 }
 
@@ -131,8 +132,8 @@ def sweep(workload: Workload, knob: Knob, settings: Settings) -> Iterator[tuple[
         try:
             expected = _results(workload)
             with variant:
-                error = clocks.relative_error(_results(workload), expected)
-                if not error <= clocks.tolerance(settings.dtype):
+                error = examples.relative_error(_results(workload), expected)
+                if not error <= examples.tolerance(settings.dtype):
                     return {"mismatch": f"off by {error:.2g}"}
                 return {"seconds": _seconds(workload, knob.timed, settings)}
         except Exception as failure:  # Such as a tile that needs more shared memory than there is.

@@ -13,7 +13,7 @@ import torch
 from tests.compiled.triton_interpreter import speed_up_interpreter
 from tests.emulator import EmulatedBackend
 from unihead_ops import use_backend
-from unihead_ops._runtime.backend import INSTRUCTION_SETS, Backend, cpu_backends
+from unihead_ops._backends.libraries import INSTRUCTION_SETS, Backend, cpu_backends
 
 BACKENDS = (*INSTRUCTION_SETS, "emulated", "cuda")
 

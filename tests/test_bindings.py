@@ -10,7 +10,7 @@ import torch
 
 from tests.backends import activate
 from tests.emulator import EmulatedBackend
-from unihead_ops._runtime.backend import INSTRUCTION_SETS, Backend, cpu_backends
+from unihead_ops._backends.libraries import INSTRUCTION_SETS, Backend, cpu_backends
 
 
 @pytest.fixture(params=[*INSTRUCTION_SETS, "emulated"])

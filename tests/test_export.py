@@ -8,7 +8,7 @@ from torch import nn
 
 import unihead_ops
 from tests.compat.checks import float_tensors, randomize
-from unihead_ops.ops._onnx import FORMS
+from unihead_ops._core.operator import REGISTRY
 
 FREE = torch.export.Dim.DYNAMIC
 FREE_SIZES = ({0: FREE, 2: FREE, 3: FREE},)
@@ -166,4 +166,4 @@ def test_torch_export_keeps_the_kernels_and_converts_to_onnx(name, tmp_path):
 def test_every_operator_has_an_onnx_form():
     names = [name.partition("::") for name in torch._C._dispatch_get_all_op_names()]
     ours = {name for namespace, _, name in names if namespace == "unihead_ops"}
-    assert {name for name in ours if not name.endswith("_backward")} == set(FORMS)
+    assert {name for name in ours if not name.endswith("_backward")} == set(REGISTRY)

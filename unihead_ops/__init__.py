@@ -1,10 +1,9 @@
 """Fused operators for object detection in PyTorch."""
 
 from unihead_ops import compat, nn, reference
-from unihead_ops._runtime import use_backend
+from unihead_ops._backends import use_backend
+from unihead_ops._backends.memory import empty_cache
 from unihead_ops.compat import accelerate
-from unihead_ops.ops import _onnx  # noqa: F401  (Registers itself.)
-from unihead_ops.ops._buffers import empty_cache
 from unihead_ops.ops.channel_attention import channel_attention
 from unihead_ops.ops.deform_attn import ms_deform_attn
 from unihead_ops.ops.deform_conv import deform_conv2d

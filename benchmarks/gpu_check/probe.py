@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from unihead_ops._runtime.backend import why_unavailable
+from unihead_ops._backends.libraries import why_unavailable
 
 if __name__ == "__main__":
     card = torch.device("cuda:0")

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.harness import Benchmark, Contender, Settings, assemblies
-from unihead_ops._measure import clocks
-from unihead_ops._measure.inputs import Arguments
+from benchmarks.harness.inputs import Arguments
+from unihead_ops._core import examples
 
 
 def with_lively_weights(module: nn.Module) -> nn.Module:
@@ -53,7 +53,7 @@ def in_both_modes(
     settings: Settings, module: nn.Module, benchmark: Benchmark
 ) -> Iterator[Benchmark]:
     """Inference in eval mode, and then training."""
-    benchmark = replace(benchmark, tolerance=10 * clocks.tolerance(settings.dtype))
+    benchmark = replace(benchmark, tolerance=10 * examples.tolerance(settings.dtype))
     module.eval()
     yield replace(benchmark, passes=("forward",))
     module.train()

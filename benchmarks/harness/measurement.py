@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.harness.inputs import Inputs
+from unihead_ops._core import examples
 from unihead_ops._measure import clocks
-from unihead_ops._measure.inputs import Inputs
 
 OURS = "ours"
 # torchvision launches on the default stream, so a capture would silently leave its kernels out.
@@ -129,11 +130,11 @@ def _measure_pass(
                 seconds[name] = time.perf_counter() - start
 
     errors = {
-        name: clocks.relative_error(outputs[name], outputs[benchmark.oracle])
+        name: examples.relative_error(outputs[name], outputs[benchmark.oracle])
         for name in steps
         if contenders[name].is_peer
     }
-    if not errors[OURS] <= (benchmark.tolerance or 2 * clocks.tolerance(settings.dtype)):
+    if not errors[OURS] <= (benchmark.tolerance or 2 * examples.tolerance(settings.dtype)):
         raise MismatchError(f"{benchmark.name}: our error is {errors[OURS]:.2g}")
     moved = sum(tensor.nbytes for tensor in (*contenders[OURS].leaves, *outputs[OURS]))
     del outputs

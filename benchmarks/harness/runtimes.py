@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import Contender
-from unihead_ops._measure.inputs import Arguments
+from benchmarks.harness.inputs import Arguments
 
 _FEEDS = ("input", "offset", "mask")
 

@@ -6,7 +6,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from benchmarks.harness import Settings
-from unihead_ops._measure.inputs import Offsets, Shape, pyramid
+from benchmarks.harness.inputs import Offsets, Shape, pyramid
 
 Option = TypeVar("Option")
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from unihead_ops._measure.inputs import Shape
+from benchmarks.harness.inputs import Shape
 
 CLASSES = 80
 OBJECTS_PER_IMAGE = 7  # COCO's mean.

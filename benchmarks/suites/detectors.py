@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import OURS, Benchmark, Contender, Settings, assemblies, sizes
+from benchmarks.harness.inputs import Shape
 from benchmarks.harness.targets import OBJECTS_PER_IMAGE, random_target
 from unihead_models import create_model
 from unihead_models.detectors.base import Detector
 from unihead_models.detectors.factory import FAMILIES
 from unihead_models.detectors.rcnn import FasterRCNN
 from unihead_models.detectors.tsst import TSST
-from unihead_ops._measure import clocks
-from unihead_ops._measure.inputs import Shape
+from unihead_ops._core import examples
 
 # R-CNN samples these losses' regions in order of score, which rounding can change.
 UNCHECKED_LOSSES = ("loss_classifier", "loss_box_reg", "loss_mask")
@@ -127,6 +127,6 @@ def _detector(
             contenders,
             passes=(pass_name,),  # type: ignore[arg-type]
             is_standard=batch is None,
-            tolerance=10 * clocks.tolerance(settings.dtype),
+            tolerance=10 * examples.tolerance(settings.dtype),
             can_capture=False,
         )

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForObjectDetection, AutoModelForUn
 from benchmarks.harness import OURS, Benchmark, Contender, Settings
 from benchmarks.harness.layers import with_lively_weights
 from unihead_ops import accelerate
-from unihead_ops._measure import clocks
+from unihead_ops._core import examples
 
 STRIDE = 32  # RT-DETR's neck needs sides that are multiples of this,
 SMALLEST_SIDE = 128  # and its decoder needs 300 pixels to choose its queries from.
@@ -35,7 +35,7 @@ def drop_in(settings: Settings) -> Iterator[Benchmark]:
                 "eager": partial(contender, accelerated=False),
             },
             passes=("forward",),
-            tolerance=10 * clocks.tolerance(settings.dtype),
+            tolerance=10 * examples.tolerance(settings.dtype),
             can_capture=False,
         )
 

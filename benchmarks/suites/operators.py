@@ -11,9 +11,9 @@ from torch import Tensor
 
 import unihead_ops
 from benchmarks.harness import OURS, Benchmark, Contender, Settings, peers, runtimes, sizes
+from benchmarks.harness.inputs import Arguments, Shape, leaves, pyramid
 from benchmarks.harness.sizes import OFFSETS, draw_map, draws, label
 from unihead_ops import reference
-from unihead_ops._measure.inputs import Arguments, Shape, leaves, pyramid
 
 Builders = dict[str, Callable[[], Contender]]
 Rivals = dict[str, peers.Operator]

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from benchmarks.harness import OURS, Benchmark, Settings, assemblies, layers, peers
+from benchmarks.harness.inputs import Shape, pyramid
 from benchmarks.harness.sizes import draw_pyramid, draws, label
-from unihead_ops._measure.inputs import Shape, pyramid
 from unihead_ops.nn import UniHead
 
 

@@ -17,7 +17,7 @@ def test_every_workload_runs_and_every_knob_exists(operator):
     for workload in workloads(SETTINGS):
         assert torch.autograd.grad(workload.forward().sum(), workload.leaves)
     for knob in knobs:
-        assert hasattr(importlib.import_module(f"unihead_ops.ops.{knob.module}"), knob.name)
+        assert hasattr(importlib.import_module(f"unihead_ops.{knob.module}"), knob.name)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs the emulator")
@@ -32,7 +32,7 @@ def test_each_value_is_timed():
 def test_every_outcome_is_saved_as_it_comes_and_none_ends_the_sweep(monkeypatch, tmp_path):
     out, x = tmp_path / "tiles.json", torch.ones(3, requires_grad=True)
     knob = SWEEPS["deform_conv2d"][1][-1]._replace(values=["wrong", "raises", "right", "cut off"])
-    module = importlib.import_module(f"unihead_ops.ops.{knob.module}")
+    module = importlib.import_module(f"unihead_ops.{knob.module}")
 
     def forward():
         value = getattr(module, knob.name)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from unihead_ops._runtime import Backend
+from unihead_ops._backends import Backend
 
 
 @torch.no_grad()

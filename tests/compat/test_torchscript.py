@@ -8,7 +8,9 @@ import torchvision
 from torch import nn
 
 import unihead_ops
+from tests import test_export
 from tests.compat.checks import float_tensors, launched_kernels, randomize
+from tests.compat.test_accelerate import MmcvNet, TransformersNet
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*(deprecated|not supported)"
@@ -67,3 +69,49 @@ def test_the_installed_function_scripts():
     expected = torchvision.ops.deform_conv2d(*arguments)
     unihead_ops.compat.torchvision.install()
     assert torch.equal(torch.jit.script(torchvision.ops.deform_conv2d)(*arguments), expected)
+
+
+def test_mmcvs_extension_traces(mmcv_ops):
+    """A trace keeps mmcv's autograd functions as Python calls, so it never could be saved."""
+    model = randomize(MmcvNet(mmcv_ops)).convs
+    assert_same_results(torch.jit.trace(model, images()), model, [images(), images(1, 5, 7)])
+
+
+def test_accelerated_mmcv_convolutions_trace(mmcv_ops):
+    model = unihead_ops.accelerate(randomize(MmcvNet(mmcv_ops)).convs)
+    program = saved_and_loaded(torch.jit.trace(model, images()))
+    assert_same_results(program, model, [images(), images(1, 5, 7)])
+
+
+class MmcvAttention(nn.Module):
+    def __init__(self, ops):
+        super().__init__()
+        self.attention = ops.MultiScaleDeformableAttention(8, 2, 2, dropout=0, batch_first=True)
+
+    def forward(self, inputs):
+        tokens, points, shapes = inputs
+        return self.attention(tokens, reference_points=points, spatial_shapes=shapes)
+
+
+def test_a_trace_of_accelerated_mmcv_attention_reads_its_level_table(mmcv_ops):
+    def inputs(*shapes):
+        pixels = sum(height * width for height, width in shapes)
+        return torch.randn(2, pixels, 8), torch.rand(2, pixels, 2, 2), torch.tensor(shapes)
+
+    model = unihead_ops.accelerate(randomize(MmcvAttention(mmcv_ops)))
+    program = saved_and_loaded(torch.jit.trace(model, (inputs((4, 5), (2, 3)),)))
+    assert_same_results(program, model, [inputs((5, 4), (3, 2)), inputs((6, 7), (3, 3))])
+
+
+@pytest.mark.parametrize("name", ["deformable_detr", "d_fine"])
+def test_accelerated_transformers_trace(name):
+    model = unihead_ops.accelerate(TransformersNet(name)).eval()
+    program = torch.jit.trace(model, images(), check_trace=False)
+    assert_same_results(saved_and_loaded(program), model, [images()])
+
+
+@pytest.mark.parametrize("name", ["dcn_v2", "attention_shape_list", "tower"])
+def test_our_own_modules_trace(name):
+    model = test_export.build(name)
+    program = torch.jit.trace(model, test_export.images(), check_trace=False)
+    assert_same_results(saved_and_loaded(program), model, test_export.other_images())

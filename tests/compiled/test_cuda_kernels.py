@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.compiled.triton_compiler import ARCHITECTURES, Compiled
-from unihead_ops._runtime.backend import CUDA
+from unihead_ops._backends.libraries import CUDA
 from unihead_ops.ops.deform_conv.cuda import TILES
 
 each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -4,37 +4,12 @@ import pytest
 import torch
 
 from tests.compiled.triton_compiler import ARCHITECTURES, SHARED_MEMORY_LIMIT, compile_launches
-from unihead_ops.ops._levels import level_tokens
-from unihead_ops.ops.channel_attention.problem import Problem as ChannelProblem
-from unihead_ops.ops.dual_axial_attention.problem import Gradients, Problem
-from unihead_ops.ops.dual_axial_attention.reference import split_projection
+from tests.compiled.workloads import channel, dual_axial
 
 pytest.importorskip("triton")
 
-PYRAMID = [100, 168, 50, 84, 25, 42, 13, 21, 7, 11]
 # Triton would compile anew for an integer that becomes 1, or a multiple of 16.
 OTHER_PYRAMIDS = [[16, 32, 16, 16, 4, 4, 16, 1, 1, 1], [9, 13, 5, 7, 3, 4, 2, 2, 1, 1]]
-
-
-def dual_axial(sizes=PYRAMID, batch=2, dtype=torch.bfloat16, heads=8, head_size=16, stripe=1):
-    from unihead_ops.ops.dual_axial_attention import gpu
-
-    tokens, channels = sum(level_tokens(sizes)), heads * head_size
-    qkv = torch.empty(batch, tokens, 5, heads, head_size, dtype=dtype, device="meta")
-    out = qkv.new_empty(batch, tokens, 2, heads, head_size)
-    logsumexp = qkv.new_empty(batch, tokens, 2, heads, dtype=torch.float32)
-    problem = Problem(*split_projection(qkv), qkv.new_empty(2, 9, channels), sizes, 0.25, stripe)
-    gpu.forward(None, problem, logsumexp.new_empty(2, channels), out, logsumexp)
-    gpu.backward(None, problem, logsumexp, out, Gradients(*split_projection(qkv)), needs_cab=True)
-
-
-def channel(sizes=PYRAMID, batch=2, dtype=torch.bfloat16, heads=2, head_size=128, normalize=True):
-    from unihead_ops.ops.channel_attention import gpu
-
-    x = torch.empty(batch, sum(level_tokens(sizes)), heads, head_size, dtype=dtype, device="meta")
-    problem = ChannelProblem(x, x, x, torch.empty(heads, device="meta"), sizes, normalize)
-    out, statistics = gpu.forward(None, problem)
-    gpu.backward(None, problem, statistics, out, needs=[True] * 4)
 
 
 def in_float32(operator, matmul_precision):

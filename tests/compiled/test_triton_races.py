@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from tests.compiled.test_triton_attention import channel, dual_axial
-from tests.compiled.test_triton_tower import cit_pair
 from tests.compiled.triton_compiler import compile_launches
 from tests.compiled.wgmma import has_race, pending_operands
+from tests.compiled.workloads import TRITON_OPERATORS, channel, examples
 
 pytest.importorskip("triton")
 
@@ -22,9 +21,8 @@ def with_tf32(workload, **arguments):
 @pytest.mark.parametrize(
     ("workload", "arguments"),
     [
-        (dual_axial, {}),
-        *((channel, {"head_size": size}) for size in (48, 64, 128)),
-        (cit_pair, {"dtype": torch.bfloat16}),
+        (examples, {"names": TRITON_OPERATORS}),
+        *((channel, {"head_size": size}) for size in (48, 64)),
         (with_tf32, {"workload": channel}),
     ],
 )

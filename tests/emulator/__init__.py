@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from unihead_ops._runtime import Backend
+from unihead_ops._backends import Backend
 
 SOURCE = Path(__file__).parent
 ROOT = SOURCE.parents[1]

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from unihead_ops._runtime import Backend
+from unihead_ops._backends import Backend
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from tests.ops.cases.deform_conv import between_pixels
 from tests.ops.compare import FEATURE_TYPES, assert_same, convert, run
 from tests.ops.test_survival_autograd import deterministic
 from unihead_ops import ms_deform_attn, reference, use_backend
-from unihead_ops._runtime import backend_for
-from unihead_ops.ops import _cuda
+from unihead_ops._backends import backend_for
+from unihead_ops._backends import cuda as _cuda
 from unihead_ops.ops.deform_attn import cuda
 from unihead_ops.ops.deform_attn.op import deform_attn_samples
 from unihead_ops.ops.deform_attn.table import LevelTable

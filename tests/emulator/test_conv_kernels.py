@@ -11,8 +11,8 @@ from tests.ops.cases.deform_conv import CASE, make
 from tests.ops.compare import FEATURE_TYPES, assert_accurate, assert_same, convert, run
 from tests.ops.test_survival_autograd import deterministic
 from unihead_ops import deform_conv2d, reference, use_backend
-from unihead_ops.ops import _cuda
-from unihead_ops.ops._levels import level_sizes, to_levels, to_tokens
+from unihead_ops._backends import cuda as _cuda
+from unihead_ops._core.levels import level_sizes, to_levels, to_tokens
 from unihead_ops.ops.deform_conv import cuda
 from unihead_ops.ops.deform_conv.op import deform_conv_levels
 

@@ -9,6 +9,8 @@ import random
 import sys
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from unittest import mock
 
 import torch
 
@@ -19,8 +21,11 @@ from tests.ops.compare import assert_same, convert, incoming_gradient, is_float,
 from tests.ops.test_survival_autograd import deterministic
 from tests.ops.test_survival_inputs import LAYOUTS
 from unihead_ops import nn, use_backend
-from unihead_ops._runtime import Backend
+from unihead_ops._backends import Backend
+from unihead_ops._core.examples import Draw, both_passes, relative_error, widened
+from unihead_ops._core.operator import REGISTRY
 from unihead_ops.ops.deform_attn import cpu, cuda
+from unihead_ops.ops.deform_attn.call import BackwardCall, Call
 from unihead_ops.ops.deform_attn.table import LevelTable
 
 WILD_NUMBERS = [
@@ -109,11 +114,13 @@ def unchecked_level_table(draw, backend):
     for table in (shapes, starts):
         scatter(draw, table, WILD_INTEGERS)
     table = LevelTable([], shapes, draw.choice([starts, None]), [weights.shape[4]] * len(shapes))
-    inputs = value, locations.flatten(3, 4), weights.flatten(3), None
-    output = torch.full((*weights.shape[:3], value.shape[3]), torch.nan)
+    call = Call(value, locations.flatten(3, 4), weights.flatten(3), None, None, None, [], [])
     device = cuda if backend.is_gpu else cpu
-    device.forward(backend, table, *inputs, output)
-    gradients = device.backward(backend, table, torch.ones_like(output), *inputs, [True] * 3)
+    with mock.patch.object(LevelTable, "of", return_value=table):
+        output = device.forward(backend, call)
+        gradients = device.backward(
+            backend, BackwardCall(torch.ones_like(output), *call, [True] * 3)
+        )
     assert all(result.isfinite().all() for result in (output, *gradients))
 
 
@@ -157,6 +164,23 @@ def tower_step(draw):
     assert_same(run(function, convert(arguments)), expected, 1e-3)
 
 
+def registered_example(draw):
+    """Any operator that has kernels here, so that a new one is swept from the start."""
+    here = [x for x in REGISTRY.values() if x.fuses(torch.empty(0))]
+    operator = draw.choice(
+        [x for x in here if x.implementation_for(torch.empty(0)).kind != "triton"]
+    )
+    sizes = [draw.randint(2, 9) for _ in range(2 * draw.randint(1, 3))]
+    call = draw.choice(operator.examples)(
+        Draw(sizes, draw.choice([32, 96]), batch=draw.randint(1, 2))
+    )
+    expected = both_passes(
+        operator.reference, widened(call, torch.float64), operator.differentiable
+    )
+    actual = both_passes(operator, call, operator.differentiable)
+    assert relative_error([*chain(*actual)], [*chain(*expected)]) < 1e-3
+
+
 def small_batch(draw, side=9):
     return draw.randint(0, 3), draw.randint(1, side), draw.randint(1, side)
 
@@ -198,7 +222,7 @@ def in_any_layout(draw, tensor):
 def run_case(seed, cpu_modules):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    kinds = [convolution, attention, None] * 3
+    kinds = [convolution, attention, None] * 3 + [registered_example] * 2
     if seed % 2:
         card = {"capability": draw.choice([75, 80, 90]), "multiprocessors": draw.choice([1, 132])}
         backend = EmulatedBackend(**card, reverse=draw.random() < 0.5)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests import emulator
-from unihead_ops._runtime.backend import cpu_backends
+from unihead_ops._backends.libraries import cpu_backends
 
 BUILD = emulator.ROOT / "build" / "sanitized" / sys.implementation.cache_tag
 FLAGS = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"

@@ -7,7 +7,7 @@ import torchvision
 from tests.ops.compare import assert_same
 from tests.ops.test_deform_attn import sample_by_sample
 from unihead_ops import nn, use_backend
-from unihead_ops.ops._levels import to_tokens
+from unihead_ops._core.levels import to_tokens
 
 
 def test_deform_conv2d_is_torchvisions_module():

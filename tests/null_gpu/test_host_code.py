@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from benchmarks.harness.inputs import Inputs, leaves, pyramid
 from benchmarks.harness.targets import random_target
 from tests.models.samples import status_of, tiny_training, write_coco
 from tests.models.training.runs import read_log
@@ -16,7 +17,6 @@ from tests.ops.cases import CASES
 from tests.ops.compare import FEATURE_TYPES
 from tests.ops.test_survival_autograd import deterministic
 from unihead_models import create_model, list_models
-from unihead_ops._measure.inputs import Inputs, leaves, pyramid
 from unihead_ops.nn import UniHead
 
 GPU = torch.device("cuda")

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from unihead_ops import use_backend
+
 FEATURE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -109,3 +111,11 @@ def assert_same(actual, expected, tolerance=1e-5):
             atol=tolerance * scale,
             msg=lambda text, name=name: f"{name}: {text}",
         )
+
+
+def eager(function):
+    def call(**arguments):
+        with use_backend("eager"):
+            return function(**arguments)
+
+    return call

@@ -13,9 +13,9 @@ import torch
 import unihead_ops
 from tests.ops.compare import run
 from tests.ops.test_survival_inputs import every_case
-from unihead_ops.ops import _buffers
-from unihead_ops.ops._buffers import new_buffer
-from unihead_ops.ops.linear import linear
+from unihead_ops._backends import memory
+from unihead_ops._backends.memory import new_buffer
+from unihead_ops.ops.tower.linear import linear
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux recycles")
 
@@ -28,7 +28,7 @@ def _no_idle_blocks():
 
 
 def idle_blocks():
-    return len(_buffers._blocks.idle)
+    return len(memory._blocks.idle)
 
 
 def test_memory_comes_back_only_when_nothing_refers_to_it():
@@ -60,7 +60,7 @@ def test_the_cache_stays_within_twice_the_peak():
     for count in (8, 4, 2, 1):
         buffers = [new_buffer(LIKE, (8 // count, 1 << 20)) for _ in range(count)]
         del buffers
-    assert sum(map(len, _buffers._blocks.idle)) == 2 * (32 << 20)
+    assert sum(map(len, memory._blocks.idle)) == 2 * (32 << 20)
 
 
 def test_nothing_is_kept_under_a_limit_on_address_space():
@@ -78,8 +78,8 @@ def test_nothing_is_kept_under_a_limit_on_address_space():
 def test_a_python_without_the_madvise_constants_recycles_too(monkeypatch):
     monkeypatch.delattr(mmap, "MADV_FREE", raising=False)
     monkeypatch.delattr(mmap, "MADV_HUGEPAGE", raising=False)
-    buffers = importlib.util.module_from_spec(_buffers.__spec__)
-    _buffers.__spec__.loader.exec_module(buffers)
+    buffers = importlib.util.module_from_spec(memory.__spec__)
+    memory.__spec__.loader.exec_module(buffers)
     buffers.new_buffer(LIKE, SHAPE).fill_(1)
     assert len(buffers._blocks.idle) == 1
 
@@ -87,14 +87,14 @@ def test_a_python_without_the_madvise_constants_recycles_too(monkeypatch):
 def test_a_buffer_can_be_changed_in_place_and_differentiated():
     x, weight = torch.randn(1100, 8), torch.randn(1024, 8, requires_grad=True)
     results = [linear(x, weight, None).relu_(), (x @ weight.T).relu_()]
-    assert len(_buffers._blocks.in_use) > 0
+    assert len(memory._blocks.in_use) > 0
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(y.mean(), weight) for y in results))
 
 
 @every_case
 def test_public_operators_return_ordinary_tensors(case, monkeypatch):
-    monkeypatch.setattr(_buffers, "_LARGE_FROM_BYTES", 1)
+    monkeypatch.setattr(memory, "_LARGE_FROM_BYTES", 1)
     for name, result in run(case.function, case.arguments(batch=1, height=5, width=7)).items():
         assert result.untyped_storage().resizable(), name
 

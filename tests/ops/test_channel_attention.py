@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 from tests.ops.cases.channel_attention import CASE, make
-from tests.ops.compare import FEATURE_TYPES, assert_accurate, assert_same, convert, run
+from tests.ops.compare import FEATURE_TYPES, assert_accurate, assert_same, convert, eager, run
 from unihead_ops import channel_attention
-from unihead_ops._runtime import backend_for
-from unihead_ops.ops.channel_attention import channel_attention_levels, cpu, reference
+from unihead_ops._backends import backend_for
+from unihead_ops.ops.channel_attention import channel_attention_levels, cpu
 
 
 def oracle(q, k, v, temperature, normalize):
@@ -123,7 +123,7 @@ def level_by_level(q, k, v, temperature, sizes, normalize):
 def test_all_levels_in_one_call(backend, dtype):
     sizes = [3, 4, 17, 17, 1, 1, 2, 5]
     arguments = convert({**make(2, 1, 312), "sizes": sizes}, backend.device, dtype, CASE.precise)
-    functions = channel_attention_levels, reference.channel_attention_levels
+    functions = channel_attention_levels, eager(channel_attention_levels)
     assert_accurate(*functions, arguments, level_by_level)
 
 
@@ -134,7 +134,7 @@ def test_the_two_products_take_rectangular_matrices(backend, dtype):
     sizes, counts = [20, 15, 2, 3], [300, 6]
     a, b = (torch.randn(1, 306, 2, n, dtype=dtype, device=backend.device) for n in (72, 20))
     if backend.is_gpu:
-        from unihead_ops.ops.channel_attention import gpu
+        from unihead_ops.ops.channel_attention import triton as gpu
 
         grams = gpu.level_grams(a, b, sizes)
         # Scaled so that float16 holds the tokens and the result, but not the matrices.

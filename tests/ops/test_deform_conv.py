@@ -14,7 +14,7 @@ from tests.ops.compare import (
     using_threads,
 )
 from unihead_ops import deform_conv2d, reference, use_backend
-from unihead_ops._runtime.backend import INSTRUCTION_SETS
+from unihead_ops._backends.libraries import INSTRUCTION_SETS
 
 FORMS = pytest.mark.parametrize("form", ["fused", "eager"])
 

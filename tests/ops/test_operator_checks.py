@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import Tensor, randn
 
-import unihead_ops  # noqa: F401  (Registers the operators.)
+from unihead_ops._core.operator import REGISTRY
 
 SIZES, TOKENS = [4, 5, 2, 3], 26
 
@@ -138,6 +138,10 @@ def refused(message="expected"):
     return pytest.raises((TypeError, ValueError), match=message)
 
 
+def test_every_operator_is_here():
+    assert {example.__name__ for example in EXAMPLES} == set(REGISTRY)
+
+
 @every_operator
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_the_examples_are_taken(example, device):
@@ -207,7 +211,7 @@ def test_sizes_must_describe_the_tokens(example, sizes):
         (deform_attn, {"shapes": torch.tensor(SIZES), "sizes": []}, "spatial_shapes has shape"),
         (deform_attn, {"starts": torch.tensor([0])}, "level_start_index has shape"),
         (dual_axial_attention, {"v": None}, "v is a NoneType"),
-        (dual_axial_attention, {"k": None, "v": None}, r"q has shape .* 5, heads"),
+        (dual_axial_attention, {"k": None, "v": None}, r"qkv has shape .* 5, heads"),
         (dual_axial_attention, {"stripe": 0}, "stripe is 0"),
         (depthwise, {"shift": None}, "both or neither"),
         (depthwise, {"gelu": False}, "needs gelu=True"),

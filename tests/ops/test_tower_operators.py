@@ -14,19 +14,19 @@ from tests.ops.compare import (
     assert_accurate,
     assert_same,
     convert,
+    eager,
     is_float,
     run,
     using_threads,
 )
 from tests.ops.recorder import record_operators
-from unihead_ops import use_backend
-from unihead_ops._runtime.backend import INSTRUCTION_SETS
-from unihead_ops.ops._levels import level_tokens, to_levels
-from unihead_ops.ops.depthwise import depthwise
-from unihead_ops.ops.feed_forward import feed_forward
-from unihead_ops.ops.layer_norm import add_layer_norm
-from unihead_ops.ops.level_products import level_gram, level_linear
-from unihead_ops.ops.linear import linear, products
+from unihead_ops._backends.libraries import INSTRUCTION_SETS
+from unihead_ops._core.levels import level_tokens, to_levels
+from unihead_ops.ops.tower.depthwise import depthwise
+from unihead_ops.ops.tower.feed_forward import feed_forward
+from unihead_ops.ops.tower.layer_norm import add_layer_norm
+from unihead_ops.ops.tower.level_matmul import level_gram, level_linear
+from unihead_ops.ops.tower.linear import linear, matmul
 
 SIZES = [4, 5, 1, 3, 1, 1]
 # Parameters and statistics stay in float32 beside half-precision tokens.
@@ -41,14 +41,6 @@ def joined(function):
         if isinstance(results, torch.Tensor):
             return results
         return torch.cat([result.flatten().to(results[0].dtype) for result in results[:2]])
-
-    return call
-
-
-def eager(function):
-    def call(**arguments):
-        with use_backend("eager"):
-            return function(**arguments)
 
     return call
 
@@ -232,7 +224,7 @@ def test_float16_tokens_take_a_tiny_matrix(device_backend):
 @pytest.mark.parametrize(("channels", "threads"), [(20, 1), (263, 3), (600, 2)])
 def test_cpu_blocks(backend, monkeypatch, case, channels, threads):
     """Several blocks of tokens and of channels, with ragged tiles, and parts for each thread."""
-    monkeypatch.setattr(products, "CHUNK_ROWS", 150)
+    monkeypatch.setattr(matmul, "CHUNK_ROWS", 150)
     with using_threads(threads):
         check(case(channels=channels), backend)
 

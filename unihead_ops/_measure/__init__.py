@@ -1,1 +1,1 @@
-"""What the self-check and the benchmarks share: inputs, clocks, and the machine's description."""
+"""What the self-check and the benchmarks share: clocks, and the machine's description."""

@@ -1,4 +1,4 @@
-"""Measures the time, memory and error of a piece of work."""
+"""Measures the time and memory of a workload."""
 
 import ctypes
 import gc
@@ -6,13 +6,12 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from unihead_ops.ops._buffers import empty_cache
+from unihead_ops._backends.memory import empty_cache
 
 Step = Callable[[], object]
 
@@ -87,18 +86,3 @@ def peak_bytes(step: Step, device: torch.device) -> int | None:
 def _resident_high_water() -> int:
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return 1024 * int(kibibytes)
-
-
-def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The worst tensor's error over its norm. NaN if anything is NaN."""
-    errors = [
-        (a.detach().to(e.device).double() - e.detach()).norm()
-        / e.detach().double().norm().clamp_min(1e-30)
-        for a, e in zip(actual, expected, strict=True)
-    ]
-    return torch.stack(errors).max().item()
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """A relative error that rounding does not reach, and that a wrong kernel does."""
-    return max(1e-4, 4 * torch.finfo(dtype).eps)

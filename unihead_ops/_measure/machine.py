@@ -1,7 +1,6 @@
 """Describes the hardware, the software and the build."""
 
 import importlib.metadata
-import importlib.util
 import platform
 import re
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from unihead_ops._runtime.backend import CUDA, INSTRUCTION_SETS, cpu_backends
+from unihead_ops._backends.libraries import CUDA, INSTRUCTION_SETS, built_library, cpu_backends
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -18,7 +17,7 @@ def describe(device: torch.device) -> dict[str, Any]:
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         "threads": torch.get_num_threads(),
         "instruction_set": cpu_backends()[0].name,
-        "built": [target for target in (*INSTRUCTION_SETS, CUDA.name) if _is_built(target)],
+        "built": [target for target in (*INSTRUCTION_SETS, CUDA.name) if built_library(target)],
         "versions": {
             "python": platform.python_version(),
             **versions("unihead-ops", "torch", "triton"),
@@ -39,10 +38,3 @@ def _processor() -> str:
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.+)", info.read_text()) if info.exists() else []
     return names[0] if names else platform.processor() or platform.machine()
-
-
-def _is_built(target: str) -> bool:
-    try:
-        return importlib.util.find_spec(f"unihead_ops._kernels.{target}.kernels") is not None
-    except ModuleNotFoundError:
-        return False

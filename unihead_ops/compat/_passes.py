@@ -2,26 +2,23 @@
 
 Foreign libraries wrap a compiled extension in their own `autograd.Function`. It saves the inputs,
 and later calls the extension's backward pass on them, with no graph from the forward pass. Both
-passes must see the same types, so autocast is off here. The backward operators trust their
-arguments to be those of a forward pass, so here those are checked first.
+passes must see the same types, so autocast is off here.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from unihead_ops._runtime import runs_fused
-from unihead_ops.ops._autograd import spread_gradients
-from unihead_ops.ops._checks import check_floats, check_shape
-from unihead_ops.ops._levels import MAX_LEVELS, to_levels, to_tokens
+from unihead_ops._core.checks import check_floats, check_shape
+from unihead_ops._core.gradients import recomputed_gradients, spread_gradients
+from unihead_ops._core.levels import to_levels, to_tokens
 from unihead_ops.ops.deform_attn import ms_deform_attn
-from unihead_ops.ops.deform_attn.checks import check_ragged_samples, check_samples
+from unihead_ops.ops.deform_attn import op as attention
+from unihead_ops.ops.deform_attn.call import check_even_samples
 from unihead_ops.ops.deform_conv import deform_conv2d
-from unihead_ops.ops.deform_conv.checks import check_arguments
-
-# Stride, padding and dilation.
-Window = tuple[tuple[int, int], tuple[int, int], tuple[int, int]]
+from unihead_ops.ops.deform_conv import op as convolution
+from unihead_ops.ops.deform_conv.call import Window, check_maps
 
 
 def conv_output(
@@ -46,16 +43,17 @@ def conv_gradients(
     needs: list[bool],
 ) -> list[Tensor]:
     """Of the gradients for `input`, `offset`, `mask` and `weight`, those that `needs` flags."""
-    check_arguments(input, offset, weight, None, *window, mask)
+    check_maps(input, offset, weight, None, *window, mask)
     _check_gradient(grad_output, input, (len(input), len(weight), *offset.shape[2:]))
-    if not runs_fused(input, needs="cuda"):
+    if not convolution.OPERATOR.fuses(input):
 
         def forward(input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor) -> Tensor:
             return conv_output(input, offset, mask, weight, None, window)
 
         return recomputed_gradients(forward, [input, offset, mask, weight], needs, grad_output)
 
-    maps = [None if x is None else to_tokens([x]) for x in (grad_output, input, offset, mask)]
+    tensors = grad_output.to(input.dtype), input, offset, mask
+    maps = [None if x is None else to_tokens([x]) for x in tensors]
     backward = torch.ops.unihead_ops.deform_conv_backward
     gradients = backward(*maps, weight, input.shape[2:], *window, needs)
     *grad_tokens, grad_weight = spread_gradients(gradients, needs)
@@ -88,13 +86,13 @@ def attention_gradients(
     weights: Tensor,
 ) -> list[Tensor]:
     """The gradients for `value`, `locations` and `weights`."""
-    check_samples(value, locations, weights, ("levels", "points"))
+    check_even_samples(value, shapes, starts, locations, weights)
     levels, points = weights.shape[3:]
-    samples, counts = (locations.flatten(3, 4), weights.flatten(3)), [points] * levels
-    check_ragged_samples(value, shapes, starts, *samples, counts, None)
+    samples = locations.flatten(3, 4), weights.flatten(3)
+    call = attention.as_call(value, shapes, starts, *samples, [points] * levels)
     _check_gradient(grad_output, value, (*locations.shape[:2], value.shape[2] * value.shape[3]))
     needs = [True] * 3
-    if not runs_fused(value, needs="cuda") or levels > MAX_LEVELS:
+    if attention.OPERATOR.choose(call)[0] is None:
 
         def forward(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
             return attention_output(value, shapes, starts, locations, weights)
@@ -103,7 +101,7 @@ def attention_gradients(
         return [gradient.contiguous() for gradient in gradients]
 
     grad_value, *grad_samples = torch.ops.unihead_ops.deform_attn_backward(
-        grad_output, value, *samples, None, shapes, starts, [], counts, needs
+        grad_output.to(value.dtype), *call, needs
     )
     return [grad_value, *(gradient.unflatten(3, (levels, points)) for gradient in grad_samples)]
 
@@ -111,19 +109,3 @@ def attention_gradients(
 def _check_gradient(grad_output: Tensor, input: Tensor, output_shape: Sequence[int]) -> None:
     check_floats(input=input, grad_output=grad_output)
     check_shape("grad_output", grad_output, output_shape)
-
-
-@torch.enable_grad()
-def recomputed_gradients(
-    forward: Callable[..., Tensor],
-    inputs: Sequence[Tensor | None],
-    needs: Sequence[bool],
-    grad_output: Tensor,
-) -> list[Tensor]:
-    """Runs `forward` again, and differentiates it for the inputs that `needs` flags."""
-    leaves = [
-        None if tensor is None else tensor.detach().requires_grad_(need)
-        for tensor, need in zip(inputs, needs, strict=True)
-    ]
-    wanted = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
-    return list(torch.autograd.grad(forward(*leaves), wanted, grad_output))

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from unihead_ops.ops._checks import check_floats, check_shape
+from unihead_ops._core.checks import check_floats, check_shape
 
 
 def check_count(name: str, value: int, *, least: int, multiple_of: int = 1) -> None:

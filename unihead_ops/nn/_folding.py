@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from unihead_ops.ops._levels import level_tokens
-from unihead_ops.ops._tensors import rounds_float32_products
+from unihead_ops._core.levels import level_tokens
+from unihead_ops._core.tensors import rounds_float32_products
 from unihead_ops.ops.channel_attention.reference import NORM_FLOOR
-from unihead_ops.ops.level_products import level_gram, level_linear
+from unihead_ops.ops.tower.level_matmul import level_gram, level_linear
 
 if TYPE_CHECKING:
     from unihead_ops.nn.cross_task import CrossTaskAttention

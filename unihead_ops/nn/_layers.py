@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unihead_ops._core.torch_private import buffers_of, layers_of
 from unihead_ops.nn._folding import fold_norms, stacked
 from unihead_ops.nn._recognition import (
     has_parameters,
     is_layer_norm,
     is_linear,
     is_stock,
-    layers_of,
 )
-from unihead_ops.ops.feed_forward import feed_forward
-from unihead_ops.ops.linear import linear
+from unihead_ops.ops.tower.feed_forward import feed_forward
+from unihead_ops.ops.tower.linear import linear
 
 
 class ResidualSum(NamedTuple):
@@ -119,7 +119,7 @@ def is_batch_norm(layer: object, channels: int) -> bool:
 
 def running_buffers(norm: LevelBatchNorm) -> tuple[Any, Any, Any]:
     """The mean, the variance and the number of steps, each None if it is no longer a buffer."""
-    buffers = norm._buffers
+    buffers = buffers_of(norm)
     return (
         buffers.get("running_mean"),
         buffers.get("running_var"),

@@ -13,28 +13,33 @@ from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.nn.modules import module as every_module
 
-from unihead_ops._runtime import backend_for, runs_fused
-from unihead_ops.ops._levels import MAX_LEVELS
+from unihead_ops._backends import backend_for
+from unihead_ops._core.levels import MAX_LEVELS
+from unihead_ops._core.torch_private import (
+    TRACED_TENSORS,
+    buffers_of,
+    has_global_hooks,
+    has_hooks,
+    layers_of,
+    parameters_of,
+)
+from unihead_ops.ops.tower.layer_norm.op import OPERATOR as LAYER_NORM
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
 # Fusing has a fixed cost, in Python and on the weights, of about two levels of the plain form.
 CPU_FUSES_ONE_LEVEL_FROM_ELEMENTS = 1 << 16
 
-# The last two stand for the first two in a tracer. Any other subclass, such as a quantised or a
-# sharded weight, has arithmetic of its own.
-ORDINARY_TENSORS = (nn.Parameter, Tensor, FakeTensor, FunctionalTensor)
+# Any other subclass, such as a quantised or a sharded weight, has arithmetic of its own.
+ORDINARY_TENSORS = (nn.Parameter, Tensor, *TRACED_TENSORS)
 
 
 def call_can_fuse(levels: Sequence[Tensor]) -> bool:
     """Whether a block that recognises itself should fuse a call on these NCHW levels."""
     first = levels[0]
     return (
-        runs_fused(first, needs="triton")
+        LAYER_NORM.fuses(first)  # Every fused form starts with it, and each step decides again.
         and not has_global_hooks()
         and len(levels) <= MAX_LEVELS
         and not (len(levels) == 1 and _is_too_small(first))
@@ -43,23 +48,9 @@ def call_can_fuse(levels: Sequence[Tensor]) -> bool:
     )
 
 
-def has_global_hooks() -> bool:
-    return bool(
-        every_module._global_forward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_backward_pre_hooks
-        or every_module._global_backward_hooks
-    )
-
-
-def layers_of(module: nn.Module) -> dict[str, Any]:
-    """The module's children by name, each of which could be anything."""
-    return module._modules
-
-
 def members(modules: nn.Module) -> list[Any]:
     """The children of a `ModuleList`, each of which could be anything."""
-    return [*modules._modules.values()]
+    return [*layers_of(modules).values()]
 
 
 def is_stock(layer: object, kind: type[Layer]) -> TypeGuard[Layer]:
@@ -69,27 +60,20 @@ def is_stock(layer: object, kind: type[Layer]) -> TypeGuard[Layer]:
     """
     if type(layer) is not kind or kind.forward.__module__ != kind.__module__:
         return False
-    state = layer.__dict__
-    return not (
-        state["_forward_pre_hooks"]
-        or state["_forward_hooks"]
-        or state["_backward_pre_hooks"]
-        or state["_backward_hooks"]
-        or "forward" in state
-    )
+    return not (has_hooks(layer) or "forward" in layer.__dict__)
 
 
 def has_parameters(layer: nn.Module, weight_shape: tuple[int, ...], *, bias: bool) -> bool:
     """Whether `layer` has an ordinary weight of this shape, and a bias to match or else none."""
     state = layer.__dict__
-    parameters = state["_parameters"]
+    parameters = parameters_of(layer)
     # DataParallel and FSDP put plain attributes in the place of parameters.
-    weight = state["weight"] if "weight" in state else parameters.get("weight")
-    vector = state["bias"] if "bias" in state else parameters.get("bias")
+    weight: Any = state["weight"] if "weight" in state else parameters.get("weight")
+    vector: Any = state["bias"] if "bias" in state else parameters.get("bias")
     if type(weight) not in ORDINARY_TENSORS or weight.shape != weight_shape or weight.is_sparse:
         return False
     if not bias:
-        return vector is None and "bias" not in state["_buffers"]
+        return vector is None and "bias" not in buffers_of(layer)
     return type(vector) in ORDINARY_TENSORS and vector.shape == weight_shape[:1]
 
 

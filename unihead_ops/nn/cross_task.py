@@ -13,6 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unihead_ops._core.checks import check_shape
+from unihead_ops._core.levels import level_sizes, level_tokens, to_levels, to_tokens
+from unihead_ops._core.tensors import autocast, cast, wide_type
+from unihead_ops._core.torch_private import add_to_each, copy_each, layers_of
 from unihead_ops.nn._checks import check_count, check_maps
 from unihead_ops.nn._folding import CENTRE, attention_should_fold, folded_attention, stacked
 from unihead_ops.nn._layers import (
@@ -35,16 +39,12 @@ from unihead_ops.nn._recognition import (
     is_layer_norm,
     is_linear,
     is_stock,
-    layers_of,
     members,
 )
-from unihead_ops.ops._checks import check_shape
-from unihead_ops.ops._levels import level_sizes, level_tokens, to_levels, to_tokens
-from unihead_ops.ops._tensors import autocast, cast, wide_type
 from unihead_ops.ops.channel_attention import channel_attention_levels
-from unihead_ops.ops.depthwise import depthwise
-from unihead_ops.ops.layer_norm import add_layer_norm
-from unihead_ops.ops.linear import linear
+from unihead_ops.ops.tower.depthwise import depthwise
+from unihead_ops.ops.tower.layer_norm import add_layer_norm
+from unihead_ops.ops.tower.linear import linear
 
 HEADS = 2
 EXPANSION = 2  # Of the feed-forward layer.
@@ -344,6 +344,6 @@ def _run_with_batch_norm(
         gelu=True, running=running, momentum=first.momentum, eps=first.eps
     )
     steps = len([count for count in counts if count != 1])
-    torch._foreach_copy_(buffers, running.view(len(buffers), -1).unbind())
-    torch._foreach_add_([norm.get_buffer("num_batches_tracked") for norm in norms], steps)
+    copy_each(buffers, running.view(len(buffers), -1).unbind())
+    add_to_each([norm.get_buffer("num_batches_tracked") for norm in norms], steps)
     return tokens, moments

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from unihead_ops._runtime import runs_fused
-from unihead_ops.ops._levels import MAX_LEVELS, level_sizes, to_tokens
+from unihead_ops._core.levels import level_sizes, to_tokens
 from unihead_ops.ops.deform_conv import deform_conv2d, deform_conv_levels
 from unihead_ops.ops.deform_conv.geometry import IntPair, as_pair
+from unihead_ops.ops.deform_conv.op import OPERATOR
 
 
 class _DeformConvBase(nn.Module):
@@ -110,7 +110,7 @@ class ModulatedDeformConv2dPack(_DeformConvBase):
 
     def forward_levels(self, levels: Sequence[Tensor]) -> Tensor:
         """Convolves all NCHW levels in one launch, and returns them as tokens, `(B, S, C_out)`."""
-        if not runs_fused(levels[0], needs="cuda") or len(levels) > MAX_LEVELS:
+        if not OPERATOR.fuses(levels[0]):
             return to_tokens([self(level) for level in levels])
         predicted = to_tokens([self.conv_offset(level) for level in levels])
         return deform_conv_levels(

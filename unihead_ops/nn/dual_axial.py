@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unihead_ops._core.levels import level_sizes, to_levels, to_tokens
+from unihead_ops._core.tensors import autocast
+from unihead_ops._core.torch_private import layers_of
 from unihead_ops.nn._checks import check_count, check_maps
 from unihead_ops.nn._layers import (
     FeedForward,
@@ -13,12 +16,10 @@ from unihead_ops.nn._layers import (
     new_linear,
     normed_linear,
 )
-from unihead_ops.nn._recognition import call_can_fuse, is_layer_norm, is_linear, layers_of
-from unihead_ops.ops._levels import level_sizes, to_levels, to_tokens
-from unihead_ops.ops._tensors import autocast
+from unihead_ops.nn._recognition import call_can_fuse, is_layer_norm, is_linear
 from unihead_ops.ops.dual_axial_attention import dual_axial_attention_levels
-from unihead_ops.ops.layer_norm import add_layer_norm
-from unihead_ops.ops.linear import linear
+from unihead_ops.ops.tower.layer_norm import add_layer_norm
+from unihead_ops.ops.tower.linear import linear
 
 HEAD_SIZE = 16
 EXPANSION = 4  # Of the feed-forward layer.

@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unihead_ops.nn._recognition import ORDINARY_TENSORS
-from unihead_ops.ops.linear import linear
+from unihead_ops.ops.tower.linear import linear
 
 
 class WideLinear(nn.Linear):
-    """`nn.Linear`, by the fastest route on a CPU. See ops/linear/products.py."""
+    """`nn.Linear`, by the fastest route on a CPU. See ops/tower/linear/matmul.py."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight

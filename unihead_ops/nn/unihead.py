@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unihead_ops._core.levels import level_sizes, to_levels, to_tokens
+from unihead_ops._core.tensors import autocast, wide_type
+from unihead_ops._core.torch_private import layers_of
 from unihead_ops.nn._checks import check_count, check_maps
 from unihead_ops.nn._layers import initialised, new_depthwise, side_by_side
 from unihead_ops.nn._recognition import (
@@ -14,7 +17,6 @@ from unihead_ops.nn._recognition import (
     is_depthwise,
     is_stock,
     keeps_size,
-    layers_of,
     members,
 )
 from unihead_ops.nn.cross_task import (
@@ -26,9 +28,7 @@ from unihead_ops.nn.cross_task import (
 )
 from unihead_ops.nn.deform_conv import ModulatedDeformConv2dPack
 from unihead_ops.nn.dual_axial import DualAxialTransformer
-from unihead_ops.ops._levels import level_sizes, to_levels, to_tokens
-from unihead_ops.ops._tensors import autocast, wide_type
-from unihead_ops.ops.depthwise import depthwise
+from unihead_ops.ops.tower.depthwise import depthwise
 
 
 class UniHead(nn.Module):

@@ -17,10 +17,10 @@ from transformers.models.rt_detr import modeling_rt_detr
 from transformers.models.rt_detr_v2 import modeling_rt_detr_v2
 
 from benchmarks.harness import OURS, Benchmark, Settings, layers, peers, sizes
+from benchmarks.harness.inputs import Arguments
 from benchmarks.suites import operators
 from benchmarks.suites.modules.cases import Attention, Convolution
 from unihead_ops import accelerate
-from unihead_ops._measure.inputs import Arguments
 from unihead_ops.compat import deformable_detr
 
 peers.prepare_mmcv()

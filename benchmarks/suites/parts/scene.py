@@ -8,11 +8,11 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from benchmarks.harness import OURS, Benchmark, Contender, Settings, sizes
+from benchmarks.harness.inputs import pyramid
 from benchmarks.harness.targets import CLASSES, random_target
 from unihead_models.parts.anchors import SIZE_MULTIPLE, Grid
 from unihead_models.parts.inputs import Objects, round_up
-from unihead_ops._measure import clocks
-from unihead_ops._measure.inputs import pyramid
+from unihead_ops._core import examples
 
 MOST_OBJECTS = 400  # in a batch
 
@@ -50,7 +50,7 @@ class Scene:
             oracle=next(name for name in forwards if name != OURS),
             passes=("forward+backward",) if leaves else ("forward",),
             is_standard=False,
-            tolerance=2 * clocks.tolerance(torch.float32),  # Whatever `--dtype`, this is float32.
+            tolerance=2 * examples.tolerance(torch.float32),  # Whatever `--dtype`, this is float32.
             can_capture=False,
         )
 

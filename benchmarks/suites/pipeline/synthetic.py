@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from pycocotools import mask as mask_utils
 
+from benchmarks.harness.inputs import Shape
 from benchmarks.harness.targets import CLASSES, OBJECTS_PER_IMAGE, random_target
 from unihead_models.evaluation.coco import to_xywh
 from unihead_models.parts.postprocess import DETECTIONS_PER_IMAGE
-from unihead_ops._measure.inputs import Shape
 
 _CORNERS = 24  # of a polygon, about as in COCO
 

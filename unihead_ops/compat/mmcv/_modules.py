@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from unihead_ops._core.tensors import cast
 from unihead_ops.compat._layout import row_major
 from unihead_ops.compat._mixin import Mixin
 from unihead_ops.compat.mmcv._deformable import flat_prefix
-from unihead_ops.ops._tensors import cast
 from unihead_ops.ops.deform_attn import deform_attn_samples
 from unihead_ops.ops.deform_conv import deform_conv2d
 from unihead_ops.ops.deform_conv.geometry import output_sizes

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 import torchvision.ops
 from torch import Tensor
 
+from unihead_ops._core.tensors import wide_type
+from unihead_ops._core.torch_private import roi_align_gradient
 from unihead_ops.compat._passes import recomputed_gradients
-from unihead_ops.ops._tensors import wide_type
 
 _AVERAGE_POOLING = 1
 
@@ -78,7 +79,7 @@ def roi_align_backward(
 ) -> None:
     sizes = *grad_output.shape[2:], *grad_input.shape
     real = wide_type(grad_output)
-    gradient = torch.ops.torchvision._roi_align_backward(
+    gradient = roi_align_gradient(
         grad_output.to(real), rois.to(real), spatial_scale, *sizes, sampling_ratio, aligned
     )
     grad_input.copy_(gradient)

@@ -5,30 +5,31 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from unihead_ops._runtime import Backend
-from unihead_ops.ops._buffers import new_result
-from unihead_ops.ops._levels import level_tokens
-from unihead_ops.ops.channel_attention.problem import Problem
+from unihead_ops._backends import Backend
+from unihead_ops._backends.memory import new_result
+from unihead_ops._core.gradients import finish_gradients
+from unihead_ops._core.levels import level_tokens
+from unihead_ops._core.tensors import cast, dense_rows, wide_type
+from unihead_ops.ops.channel_attention.call import BackwardCall, Call, for_kernels
 from unihead_ops.ops.channel_attention.reference import NORM_FLOOR
 
 
-def forward(backend: Backend, problem: Problem) -> tuple[Tensor, Tensor]:
-    """The result, and the statistics from which the backward pass restores the attention."""
-    q, k, v, _, sizes, normalize = problem
+def forward(backend: Backend, call: Call) -> tuple[Tensor, Tensor]:
+    q, k, v, temperature, sizes, normalize = for_kernels(call, wide_type(call.v))
     statistics = level_grams(backend, q, k, sizes, squares=normalize)
-    return apply_matrices(backend, v, _weights(backend, problem, statistics), sizes), statistics
+    out = apply_matrices(backend, v, _weights(backend, temperature, statistics), sizes)
+    return cast(out, call.v.dtype), statistics
 
 
-def backward(
-    backend: Backend, problem: Problem, statistics: Tensor, grad_out: Tensor, needs: Sequence[bool]
-) -> list[Tensor | None]:
-    """The gradients of q, k, v and the temperature, with None where none is needed."""
-    q, k, v, temperature, sizes, normalize = problem
-    needs_q, needs_k, needs_v, needs_temperature = needs
-    weights = _weights(backend, problem, statistics)
+def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
+    real, inputs = wide_type(call.v), (call.q, call.k, call.v, call.temperature)
+    q, k, v, temperature, sizes, normalize = for_kernels(call, real)
+    grad_out, statistics = dense_rows(call.grad_out, real), call.statistics.contiguous()
+    needs_q, needs_k, needs_v, needs_temperature = call.needs
+    weights = _weights(backend, temperature, statistics)
     grad_v = apply_matrices(backend, grad_out, weights.mT, sizes) if needs_v else None
     if not (needs_q or needs_k or needs_temperature):
-        return [None, None, grad_v, None]
+        return finish_gradients([None, None, grad_v, None], inputs)
 
     grads = level_grams(backend, grad_out, v, sizes)
     pulls = v.new_empty(*grads.shape[:3], 2, v.shape[3])
@@ -44,22 +45,23 @@ def backward(
         grad_temperature=temperature_shares,
     )
     q_pull, k_pull = pulls.unbind(3) if normalize else (None, None)
-    return [
+    gradients = [
         _token_gradient(backend, q, q_pull, k, grads, sizes) if needs_q else None,
         _token_gradient(backend, k, k_pull, q, grads.mT, sizes) if needs_k else None,
         grad_v,
         temperature_shares.sum((0, 1)) if needs_temperature else None,
     ]
+    return finish_gradients(gradients, inputs)
 
 
-def _weights(backend: Backend, problem: Problem, statistics: Tensor) -> Tensor:
+def _weights(backend: Backend, temperature: Tensor, statistics: Tensor) -> Tensor:
     head_size = statistics.shape[4]
     weights = statistics.new_empty(*statistics.shape[:3], head_size, head_size)
     backend.launch(
         "channel_softmax",
         statistics=statistics,
         weights=weights,
-        temperature=problem.temperature,
+        temperature=temperature,
         norm_floor=NORM_FLOOR,
     )
     return weights

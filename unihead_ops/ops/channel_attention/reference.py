@@ -1,12 +1,11 @@
 """Channel attention in plain eager PyTorch."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unihead_ops.ops._levels import level_tokens
+from unihead_ops._core.levels import level_tokens
+from unihead_ops.ops.channel_attention.call import Call
 
 NORM_FLOOR = 1e-12
 
@@ -22,20 +21,13 @@ def channel_attention(
     return (v.transpose(1, 2) @ weights.transpose(-1, -2)).transpose(1, 2).contiguous()
 
 
-def channel_attention_levels(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    temperature: Tensor,
-    sizes: Sequence[int],
-    *,
-    normalize: bool = True,
-) -> Tensor:
-    """The eager form of the operator over all of a pyramid's levels."""
-    counts = level_tokens(sizes)
-    levels = zip(q.split(counts, 1), k.split(counts, 1), v.split(counts, 1), strict=True)
-    outputs = [channel_attention(*qkv, temperature, normalize=normalize) for qkv in levels]
-    return torch.cat(outputs, dim=1)
+def on_levels(call: Call) -> tuple[Tensor]:
+    """The operator's reference, over all of a pyramid's levels."""
+    levels = zip(*[x.split(level_tokens(call.sizes), dim=1) for x in call[:3]], strict=True)
+    outputs = [
+        channel_attention(q, k, v, call.temperature, normalize=call.normalize) for q, k, v in levels
+    ]
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1),)
 
 
 def _normalize_over_tokens(x: Tensor) -> Tensor:

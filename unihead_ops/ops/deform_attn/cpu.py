@@ -1,61 +1,45 @@
 """Prepares the tensors for the CPU kernels, and launches them."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
-from unihead_ops._runtime import Backend
-from unihead_ops.ops._autograd import new_gradients
-from unihead_ops.ops._tensors import cast, dense, dense_rows, wide_type, widened
+from unihead_ops._backends import Backend
+from unihead_ops._backends.memory import new_gradients, new_result
+from unihead_ops._core.gradients import finish_gradients
+from unihead_ops._core.tensors import cast, dense, dense_rows, wide_type, widened
+from unihead_ops.ops.deform_attn.call import BackwardCall, Call, outputs
 from unihead_ops.ops.deform_attn.table import LevelTable
 
 
-def forward(
-    backend: Backend,
-    table: LevelTable,
-    value: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-    reference: Tensor | None,
-    output: Tensor,
-) -> None:
-    with widened(output) as wide:
-        inputs = _inputs(value, locations, weights, reference)
-        backend.launch("deform_attn_forward", **inputs, output=wide, **table._asdict())
+def forward(backend: Backend, call: Call) -> Tensor:
+    output = outputs(call, new_result)
+    with widened(output.unflatten(2, call.value.shape[2:])) as wide:
+        backend.launch("deform_attn_forward", **_fields(call), output=wide)
+    return output
 
 
-def backward(
-    backend: Backend,
-    table: LevelTable,
-    grad_output: Tensor,
-    value: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-    reference: Tensor | None,
-    needs: Sequence[bool],
-) -> Sequence[Tensor | None]:
-    real = wide_type(value)
-    gradients = new_gradients((value, locations, weights), needs, real)
+def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
+    inputs, real = (call.value, call.locations, call.weights), wide_type(call.value)
+    gradients = new_gradients(inputs, call.needs, real)
     grad_value, grad_locations, grad_weights = gradients
     backend.launch(
         "deform_attn_backward",
-        **_inputs(value, locations, weights, reference),
-        grad_output=dense_rows(grad_output, real),
+        **_fields(call),
+        grad_output=dense_rows(call.grad_output.unflatten(2, call.value.shape[2:]), real),
         grad_value=grad_value,
         grad_locations=grad_locations,
         grad_weights=grad_weights,
-        **table._asdict(),
     )
-    return gradients
+    return finish_gradients(gradients, inputs)
 
 
-def _inputs(
-    value: Tensor, locations: Tensor, weights: Tensor, reference: Tensor | None
-) -> dict[str, Tensor | None]:
-    real = wide_type(value)
+def _fields(call: Call | BackwardCall) -> dict[str, Any]:
+    real = wide_type(call.value)
     return {
-        "value": dense_rows(value, real),
-        "locations": dense(locations, real),
-        "weights": dense_rows(weights, real),
-        "reference": cast(reference, real),
+        "value": dense_rows(call.value, real),
+        "locations": dense(call.locations, real),
+        "weights": dense_rows(call.weights, real),
+        "reference": cast(call.reference, real),
+        **LevelTable.of(call)._asdict(),
     }

@@ -1,15 +1,17 @@
 """Prepares the tensors for the CUDA kernels, and launches them."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from unihead_ops._runtime import Backend
-from unihead_ops.ops import _cuda
-from unihead_ops.ops._cuda import Sums, card_of, gatherable, largest, sort_bytes
-from unihead_ops.ops._tensors import cast
+from unihead_ops._backends import Backend
+from unihead_ops._backends import cuda as _cuda
+from unihead_ops._backends.cuda import Sums, card_of, gatherable, largest, sort_bytes
+from unihead_ops._core.gradients import finish_gradients
+from unihead_ops._core.passes import new_empty
+from unihead_ops._core.tensors import cast
+from unihead_ops.ops.deform_attn.call import BackwardCall, Call, outputs
 from unihead_ops.ops.deform_attn.table import LevelTable
 
 _RECORD_BYTES = 16  # Of Record in csrc/deform_attn/cuda_backward.cu.
@@ -46,9 +48,9 @@ def _block_for(backend: Backend, output: Tensor) -> Block:
     return choose_block(batch * queries * heads, head_size * output.itemsize, card.multiprocessors)
 
 
-def _inputs(
-    backend: Backend, value: Tensor, locations: Tensor, weights: Tensor, reference: Tensor | None
-) -> dict[str, Any]:
+def _inputs(backend: Backend, call: Call | BackwardCall) -> dict[str, Any]:
+    value, locations, weights, reference = call.value, call.locations, call.weights, call.reference
+
     def readable(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         tensor = cast(tensor, dtype)
         if _cuda.is_gatherable(tensor):
@@ -64,38 +66,26 @@ def _inputs(
     }
 
 
-def forward(
-    backend: Backend,
-    table: LevelTable,
-    value: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-    reference: Tensor | None,
-    output: Tensor,
-) -> None:
-    block = _block_for(backend, output)
+def forward(backend: Backend, call: Call) -> Tensor:
+    output = outputs(call, new_empty)
+    by_head = output.view(*output.shape[:2], *call.value.shape[2:])
+    block = _block_for(backend, by_head)
     backend.launch(
         "deform_attn_forward",
-        output=output,
-        **_inputs(backend, value, locations, weights, reference),
-        **table._asdict(),
+        output=by_head,
+        **_inputs(backend, call),
+        **LevelTable.of(call)._asdict(),
         threads=block.threads,
         deep_prefetch=block.deep_prefetch,
     )
+    return output
 
 
-def backward(
-    backend: Backend,
-    table: LevelTable,
-    grad_output: Tensor,
-    value: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-    reference: Tensor | None,
-    needs: Sequence[bool],
-) -> Sequence[Tensor | None]:
-    needs_value, needs_locations, needs_weights = needs
-    inputs = _inputs(backend, value, locations, weights, reference)
+def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
+    needs_value, needs_locations, needs_weights = call.needs
+    value, reference, table = call.value, call.reference, LevelTable.of(call)
+    grad_output = call.grad_output.unflatten(2, value.shape[2:])
+    inputs = _inputs(backend, call)
     locations, weights = inputs["locations"], inputs["weights"]
     batch, pixels, heads, _ = value.shape
     samples = weights.shape[1] * weights.shape[3]
@@ -135,4 +125,5 @@ def backward(
             workspace=workspace,
             threads=threads,
         )
-    return sums.finish(backend, value), grad_locations, grad_weights
+    gradients = sums.finish(backend, value), grad_locations, grad_weights
+    return finish_gradients(gradients, (value, call.locations, call.weights))

@@ -1,31 +1,29 @@
-"""The public function, and the custom operators that carry it out."""
+"""The public functions, and the operator that carries them out."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
-from unihead_ops._runtime import backend_for, runs_fused
-from unihead_ops.ops._autograd import (
-    fake_gradients,
-    finish_gradients,
-    refuse_double_backward,
-    spread_gradients,
-)
-from unihead_ops.ops._buffers import new_result
-from unihead_ops.ops._levels import MAX_LEVELS
-from unihead_ops.ops._tensors import autocast, wide_type
-from unihead_ops.ops.deform_attn import cpu, cuda
-from unihead_ops.ops.deform_attn.checks import (
-    check_deform_attn,
+from unihead_ops._backends import Kernels
+from unihead_ops._core.examples import Draw
+from unihead_ops._core.levels import level_shapes, why_too_many_levels
+from unihead_ops._core.operator import Backward, Operator
+from unihead_ops._core.signatures import remembered
+from unihead_ops._core.tensors import autocast, wide_type
+from unihead_ops.ops.deform_attn.call import (
+    BackwardCall,
+    Call,
+    check,
+    check_even_samples,
     check_ragged_samples,
-    check_samples,
-    check_table,
+    outputs,
 )
 from unihead_ops.ops.deform_attn.reference import attend, locate
 from unihead_ops.ops.deform_attn.table import LevelTable, Shapes
+
+_check_even_samples = remembered(check_even_samples)
+_check_ragged_samples = remembered(check_ragged_samples)
 
 
 def ms_deform_attn(
@@ -49,16 +47,11 @@ def ms_deform_attn(
     Returns:
         `(B, Q, heads·D)`, in the type of `value`.
     """
-    check_samples(value, sampling_locations, attention_weights, ("levels", "points"))
-    check_table(value, spatial_shapes, level_start_index)
+    table = spatial_shapes, level_start_index
+    _check_even_samples(value, *table, sampling_locations, attention_weights)
     levels, points = attention_weights.shape[3:]
-    if len(spatial_shapes) != levels:
-        raise ValueError(
-            f"spatial_shapes has {len(spatial_shapes)} levels; "
-            f"expected {levels}, as sampling_locations has"
-        )
-    locations, weights = sampling_locations.flatten(3, 4), attention_weights.flatten(3)
-    return _attend(value, spatial_shapes, level_start_index, locations, weights, [points] * levels)
+    samples = sampling_locations.flatten(3, 4), attention_weights.flatten(3)
+    return OPERATOR(as_call(autocast(value), *table, *samples, [points] * levels))
 
 
 def deform_attn_samples(
@@ -76,11 +69,15 @@ def deform_attn_samples(
     `(B, Q, L, 2)` for points, which offsets move in pixels, or `(B, Q, L, 4)` for centres and
     sizes, which offsets move in units of half the size over the level's points.
     """
-    check_ragged_samples(value, spatial_shapes, None, locations, weights, points, reference)
-    return _attend(value, spatial_shapes, None, locations, weights, list(points), reference)
+    _check_ragged_samples(value, spatial_shapes, None, locations, weights, points, reference)
+    call = as_call(autocast(value), spatial_shapes, None, locations, weights, [*points], reference)
+    # The kernels have no gradient for a reference. Only decoders want one, and they are small.
+    if reference is not None and reference.requires_grad and torch.is_grad_enabled():
+        call = _located(call)
+    return OPERATOR(call)
 
 
-def _attend(
+def as_call(
     value: Tensor,
     shapes: Shapes,
     starts: Tensor | None,
@@ -88,110 +85,82 @@ def _attend(
     weights: Tensor,
     points: list[int],
     reference: Tensor | None = None,
-) -> Tensor:
-    value = autocast(value)
-    fused = runs_fused(value, needs="cuda") and len(points) <= MAX_LEVELS
-    # The kernels have no gradient for a reference. Only decoders want one, and they are small.
-    if reference is not None and (
-        not fused or (reference.requires_grad and torch.is_grad_enabled())
-    ):
-        locations = locate(reference, locations, shapes, points)
-        weights, reference = weights.softmax(-1, dtype=wide_type(weights)), None
-    as_tensor = shapes if isinstance(shapes, Tensor) else None
-    sizes = [size for shape in shapes for size in shape] if as_tensor is None else []
-    if fused:
-        return _forward(value, locations, weights, reference, as_tensor, starts, sizes, points)
-    if not torch.compiler.is_compiling():
-        LevelTable.of(value, sizes, as_tensor, starts, points)  # For its checks.
-    return attend(value, shapes, locations, weights, points)
+) -> Call:
+    if isinstance(shapes, Tensor):
+        return Call(value, locations, weights, reference, shapes, starts, [], points)
+    sizes = [size for shape in shapes for size in shape]
+    return Call(value, locations, weights, reference, None, starts, sizes, points)
 
 
-def _output_shape(value: Tensor, locations: Tensor) -> tuple[int, ...]:
-    batch, _pixels, heads, head_size = value.shape
-    return batch, locations.shape[1], heads * head_size
+def _shapes(call: Call) -> Shapes:
+    return level_shapes(call.sizes) if call.shapes is None else call.shapes
 
 
-@torch.library.custom_op("unihead_ops::deform_attn", mutates_args=())
-def _forward(
-    value: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-    reference: Tensor | None,
-    shapes: Tensor | None,
-    starts: Tensor | None,
-    sizes: list[int],
-    points: list[int],
-) -> Tensor:
-    check_deform_attn(value, locations, weights, reference, shapes, starts, sizes, points)
-    table = LevelTable.of(value, sizes, shapes, starts, points)
-    output = new_result(value, _output_shape(value, locations))
-    if output.numel() > 0:
-        backend = backend_for(value)
-        device = cuda if backend.is_gpu else cpu
-        by_head = output.unflatten(2, value.shape[2:])
-        device.forward(backend, table, value, locations, weights, reference, by_head)
-    return output
+def _located(call: Call) -> Call:
+    """The same call, with any offsets and logits turned into locations and weights."""
+    if call.reference is None:
+        return call
+    locations = locate(call.reference, call.locations, _shapes(call), call.points)
+    weights = call.weights.softmax(-1, dtype=wide_type(call.weights))
+    return Call(call.value, locations, weights, None, *call[4:])
 
 
-@torch.library.custom_op("unihead_ops::deform_attn_backward", mutates_args=())
-def _backward(
-    grad_output: Tensor,
-    value: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-    reference: Tensor | None,
-    shapes: Tensor | None,
-    starts: Tensor | None,
-    sizes: list[int],
-    points: list[int],
-    needs: list[bool],
-) -> list[Tensor]:
-    inputs = value, locations, weights
-    if grad_output.numel() == 0:
-        return [gradient.zero_() for gradient in fake_gradients(inputs, needs)]
-    table = LevelTable.of(value, sizes, shapes, starts, points)
-    backend = backend_for(value)
-    device = cuda if backend.is_gpu else cpu
-    by_head = grad_output.unflatten(2, value.shape[2:])
-    return finish_gradients(
-        device.backward(backend, table, by_head, *inputs, reference, needs), inputs
+def _reference(call: Call) -> Tensor:
+    if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+        LevelTable.of(call)  # For its checks.
+    call = _located(call)
+    return attend(call.value, _shapes(call), call.locations, call.weights, call.points)
+
+
+def _encoder_example(draw: Draw) -> Call:
+    """Each pixel is a query, with offsets and logits for four points on each level."""
+    shapes, heads = level_shapes(draw.sizes), 8
+    samples = draw.batch, draw.pixels, heads, 4 * len(shapes)
+    # Each reference is a pixel's centre, so that no sample is near one.
+    sides = torch.tensor(shapes, dtype=torch.float32, device="cpu").flip(1)
+    centres = (draw.normal(*samples[:2], 1, 2).sigmoid() * sides).floor() + 0.5
+    return as_call(
+        draw.tokens(heads, draw.channels // heads),
+        shapes,
+        None,
+        draw.batched(draw.between_pixels(*samples, 2)),
+        draw.batched(draw.normal(*samples)),
+        [4] * len(shapes),
+        draw.batched(centres / sides).detach(),
     )
 
 
-@_forward.register_fake
-def _fake_forward(value: Tensor, locations: Tensor, *rest: Any) -> Tensor:
-    check_deform_attn(value, locations, *rest)
-    return value.new_empty(_output_shape(value, locations))
+def _decoder_example(draw: Draw) -> Call:
+    """Few queries, with their locations and weights worked out already."""
+    call = _located(_encoder_example(draw))
+    locations, weights = (x[:, :100].detach().clone().requires_grad_() for x in call[1:3])
+    return call._replace(locations=locations, weights=weights)
 
 
-@_backward.register_fake
-def _fake_backward(grad_output: Tensor, *arguments: Any) -> list[Tensor]:
-    return fake_gradients(arguments[:3], needs=arguments[-1])
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:6])
-    ctx.sizes, ctx.points = inputs[6:]
-
-
-def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    needs = list(ctx.needs_input_grad[:3])
-    gradients = _backward(grad_output, *ctx.saved_tensors, ctx.sizes, ctx.points, needs)
-    return *spread_gradients(gradients, needs), *[None] * 5
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
-refuse_double_backward(_backward)
-
-
-@register_flop_formula(torch.ops.unihead_ops.deform_attn)
-def _forward_flops(value: torch.Size, locations: torch.Size, *_: Any, **__: Any) -> int:
+def _flops(call: Call | BackwardCall) -> int:
     """A multiply-add for each channel of each of a sample's four corners."""
-    batch, queries, heads, samples, _xy = locations
-    return 2 * 4 * batch * queries * heads * samples * value[3]
+    return 2 * 4 * call.weights.numel() * call.value.shape[3]
 
 
-@register_flop_formula(torch.ops.unihead_ops.deform_attn_backward)
-def _backward_flops(grad_output: Any, *arguments: Any, **_: Any) -> int:
-    needs_value, *needs_samples = arguments[-1]
-    return _forward_flops(*arguments) * (needs_value + any(needs_samples))
+def _limit(call: Call) -> str | None:
+    return why_too_many_levels(len(call.points))
+
+
+OPERATOR = Operator(
+    name="deform_attn",
+    title="ms_deform_attn",
+    package=__package__,
+    arguments=Call,
+    check=check,
+    outputs=outputs,
+    reference=_reference,
+    examples=[_encoder_example, _decoder_example],
+    flops=_flops,
+    implementations=[Kernels("cpu", limit=_limit), Kernels("cuda", limit=_limit)],
+    is_empty=lambda call: _flops(call) == 0,
+    backward=Backward(
+        arguments=BackwardCall,
+        gradients=("value", "locations", "weights"),
+        flops=lambda call: _flops(call) * (call.needs[0] + any(call.needs[1:])),
+    ),
+)

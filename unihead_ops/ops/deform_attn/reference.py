@@ -1,12 +1,13 @@
 """Multi-scale deformable attention in plain PyTorch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from unihead_ops.ops._tensors import wide_type
+from unihead_ops._core.tensors import wide_type
 from unihead_ops.ops.deform_attn.table import Shapes
 
 
@@ -72,4 +73,8 @@ def locate(
 
 
 def _as_list(shapes: Shapes) -> Sequence[Sequence[int]]:
-    return shapes.tolist() if isinstance(shapes, Tensor) else shapes
+    if not isinstance(shapes, Tensor):
+        return shapes
+    # TorchScript's tracer follows a size only while it stays a tensor.
+    sizes: list[Any] = list(shapes) if torch.jit.is_tracing() else shapes.tolist()
+    return sizes

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from unihead_ops.ops._checks import check_map_size
-from unihead_ops.ops._levels import level_shapes
-from unihead_ops.ops._tensors import cast
+from unihead_ops._core.checks import check_map_size
+from unihead_ops._core.levels import level_shapes
+from unihead_ops._core.tensors import cast
 
 Shapes = Tensor | Sequence[Sequence[int]]
 
@@ -23,22 +23,16 @@ class LevelTable(NamedTuple):
     points: list[int]
 
     @classmethod
-    def of(
-        cls,
-        value: Tensor,
-        sizes: list[int],
-        shapes: Tensor | None,
-        starts: Tensor | None,
-        points: list[int],
-    ) -> "LevelTable":
+    def of(cls, call: Any) -> "LevelTable":
         """Checks whatever is on the host. What is on a GPU is never read back."""
+        sizes, shapes, starts = call.sizes, call.shapes, call.starts
         if shapes is not None and shapes.is_cpu:
             sizes, shapes = shapes.flatten().tolist(), None
         if shapes is None:
-            _check_sizes(value, sizes, starts)
+            _check_sizes(call.value, sizes, starts)
         if starts is not None and starts.is_cpu:
             starts = None  # It can only say that the levels follow one another.
-        return cls(sizes, cast(shapes, torch.int64), cast(starts, torch.int64), points)
+        return cls(sizes, cast(shapes, torch.int64), cast(starts, torch.int64), call.points)
 
 
 def _check_sizes(value: Tensor, sizes: list[int], starts: Tensor | None) -> None:

@@ -1,88 +1,67 @@
 """Prepares the tensors for the CPU kernels, and launches them."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from unihead_ops._runtime import Backend
-from unihead_ops.ops._autograd import new_gradients
-from unihead_ops.ops._buffers import new_buffer
-from unihead_ops.ops._tensors import cast, dense, wide_type, widened
+from unihead_ops._backends import Backend
+from unihead_ops._backends.memory import new_buffer, new_gradients, new_result
+from unihead_ops._core.gradients import finish_gradients
+from unihead_ops._core.tensors import cast, dense, wide_type, widened
+from unihead_ops.ops.deform_conv.call import BackwardCall, Call, outputs
 from unihead_ops.ops.deform_conv.geometry import Geometry
 
 # Up to this many channels, the kernels take several taps at once, from channels-last weights.
 _NARROW = 16
 
 
-def forward(
-    backend: Backend,
-    geometry: Geometry,
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    output: Tensor,
-) -> None:
+def forward(backend: Backend, call: Call) -> Tensor:
+    output = outputs(call, new_result)
     with widened(output) as wide:
-        backend.launch(
-            "deform_conv_forward",
-            **_inputs(backend, input, offset, mask, weight),
-            bias=dense(bias, wide.dtype),
-            output=wide,
-            **geometry._asdict(),
-        )
+        bias = dense(call.bias, wide.dtype)
+        backend.launch("deform_conv_forward", **_fields(backend, call), bias=bias, output=wide)
+    return output
 
 
-def backward(
-    backend: Backend,
-    geometry: Geometry,
-    grad_output: Tensor,
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    weight: Tensor,
-    needs: Sequence[bool],
-) -> Sequence[Tensor | None]:
-    real = wide_type(input)
-    gradients = new_gradients((input, offset, mask, weight), needs, real)
+def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
+    weight, real = call.weight, wide_type(call.input)
+    inputs = call.input, call.offset, call.mask, weight
+    gradients = new_gradients(inputs, call.needs, real)
     grad_input, grad_offset, grad_mask, grad_weight = gradients
     # A task fills one tap of many channels, so it writes them side by side.
     by_tap = grad_weight
     if grad_weight is not None and weight.shape[1] > _NARROW:
-        outputs, channels, *window = weight.shape
-        by_tap = new_buffer(grad_weight, (outputs, *window, channels)).permute(0, 3, 1, 2)
+        rows, channels, *window = weight.shape
+        by_tap = new_buffer(grad_weight, (rows, *window, channels)).permute(0, 3, 1, 2)
     backend.launch(
         "deform_conv_backward",
-        **_inputs(backend, input, offset, mask, weight),
-        grad_output=_channels_last(backend, cast(grad_output, real)),
+        **_fields(backend, call),
+        grad_output=_channels_last(backend, cast(call.grad_output, real)),
         grad_input=grad_input,
         grad_offset=grad_offset,
         grad_mask=grad_mask,
         grad_weight=by_tap,
-        **geometry._asdict(),
     )
     if by_tap is not None and grad_weight is not None and by_tap is not grad_weight:
         backend.launch(
             "copy_matrices", source=by_tap.flatten(2), destination=grad_weight.flatten(2)
         )
-    return gradients
+    return finish_gradients(gradients, inputs)
 
 
-def _inputs(
-    backend: Backend, input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor
-) -> dict[str, Tensor | None]:
-    real = wide_type(input)
+def _fields(backend: Backend, call: Call | BackwardCall) -> dict[str, Any]:
+    input, weight, real = call.input, call.weight, wide_type(call.input)
     if input.shape[2] <= _NARROW:
         weight = weight.contiguous(memory_format=torch.channels_last)
     elif not weight.is_contiguous(memory_format=torch.channels_last):
         weight = weight.contiguous()
     return {
         "input": _channels_last(backend, cast(input, real)),
-        "offset": cast(offset, real),
-        "mask": cast(mask, real),
+        "offset": cast(call.offset, real),
+        "mask": cast(call.mask, real),
         "weight": cast(weight, real),
+        **Geometry.of(call)._asdict(),
     }
 
 

@@ -5,17 +5,21 @@ column matrix, whose plain products go to cuBLAS, and so follow PyTorch's TF32 s
 products all name their `out`, which keeps autocast away from them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from unihead_ops._runtime import Backend
-from unihead_ops.ops import _cuda
-from unihead_ops.ops._autograd import new_gradients
-from unihead_ops.ops._cuda import Card, Sums, card_of, gatherable, largest, sort_bytes
-from unihead_ops.ops._tensors import MaybeTensor, cast, dense
+from unihead_ops._backends import Backend
+from unihead_ops._backends import cuda as _cuda
+from unihead_ops._backends.cuda import Card, Sums, card_of, gatherable, largest, sort_bytes
+from unihead_ops._backends.memory import new_gradients
+from unihead_ops._core.gradients import finish_gradients
+from unihead_ops._core.passes import new_empty
+from unihead_ops._core.tensors import MaybeTensor, cast, dense
+from unihead_ops.ops.deform_conv.call import BackwardCall, Call
+from unihead_ops.ops.deform_conv.call import outputs as new_output
 from unihead_ops.ops.deform_conv.geometry import Geometry
 
 _SPARE_BINS = 256  # Also kSpareBins in csrc/deform_conv/cuda_backward.cu.
@@ -102,16 +106,9 @@ def _inputs(backend: Backend, input: Tensor, offset: Tensor, mask: Tensor | None
     return {"input": gatherable(backend, input), "offset": readable(offset), "mask": readable(mask)}
 
 
-def forward(
-    backend: Backend,
-    geometry: Geometry,
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    output: Tensor,
-) -> None:
+def forward(backend: Backend, call: Call) -> Tensor:
+    input, offset, mask, weight, bias = call[:5]
+    geometry, output = Geometry.of(call), new_output(call, new_empty)
     fields = _inputs(backend, input, offset, mask) | geometry._asdict()
     weight = _taps_first(weight)
     card = card_of(backend, input.device)
@@ -127,11 +124,12 @@ def forward(
             tile_pixels=tile.pixels,
             tile_outputs=tile.outputs,
         )
-        return
+        return output
     matrices = weight.view(geometry.groups, outputs // geometry.groups, -1).mT
     for part in _parts(geometry, input, pixels):
         backend.launch("deform_conv_columns", **fields, **part._asdict())
         _multiply(part, matrices, bias, part.of(output))
+    return output
 
 
 def _multiply(part: _Part, matrices: Tensor, bias: Tensor | None, output: Tensor) -> None:
@@ -151,16 +149,9 @@ def _multiply(part: _Part, matrices: Tensor, bias: Tensor | None, output: Tensor
         output.unflatten(2, (groups, width)).copy_(by_group)
 
 
-def backward(
-    backend: Backend,
-    geometry: Geometry,
-    grad_output: Tensor,
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    weight: Tensor,
-    needs: Sequence[bool],
-) -> Sequence[Tensor | None]:
+def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
+    grad_output, input, offset, mask, weight = call[:5]
+    geometry, needs = Geometry.of(call), call.needs
     needs_input, needs_offset, needs_mask, needs_weight = needs
     fields = _inputs(backend, input, offset, mask) | geometry._asdict()
     grad_output = gatherable(backend, grad_output)
@@ -201,7 +192,8 @@ def backward(
 
     if grad_weight is not None:
         grad_weight = grad_weight.view(outputs, *weight.shape[2:], -1).permute(0, 3, 1, 2)
-    return sums.finish(backend, input), grad_offset, grad_mask, grad_weight
+    found = sums.finish(backend, input), grad_offset, grad_mask, grad_weight
+    return finish_gradients(found, (input, offset, mask, weight))
 
 
 def _wide_product(a: Tensor, b: Tensor, card: Card) -> Tensor:

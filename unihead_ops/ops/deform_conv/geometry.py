@@ -1,12 +1,13 @@
 """The integers that describe one convolution."""
 
 from collections.abc import Sequence
+from itertools import chain
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import SymInt, Tensor
+from torch import SymInt
 
-from unihead_ops.ops._levels import level_shapes
+from unihead_ops._core.levels import level_shapes
 
 IntPair = int | Sequence[int]
 
@@ -52,29 +53,17 @@ class Geometry(NamedTuple):
     offset_groups: int
 
     @classmethod
-    def of(
-        cls,
-        input: Tensor,
-        offset: Tensor,
-        weight: Tensor,
-        sizes: list[int],
-        stride: list[int],
-        padding: list[int],
-        dilation: list[int],
-    ) -> "Geometry":
-        """From the arguments of the operator on tokens."""
-        _, group_channels, kernel_h, kernel_w = weight.shape
-        return cls(
-            sizes,
-            output_sizes(sizes, (kernel_h, kernel_w), stride, padding, dilation),
-            kernel_h,
-            kernel_w,
-            stride[0],
-            stride[1],
-            padding[0],
-            padding[1],
-            dilation[0],
-            dilation[1],
-            groups=input.shape[2] // group_channels,
-            offset_groups=offset.shape[2] // (2 * kernel_h * kernel_w),
+    def of(cls, call: Any) -> "Geometry":
+        """From the arguments of either pass."""
+        _, group_channels, *kernel = call.weight.shape
+        window = call.stride, call.padding, call.dilation
+        return cls._make(
+            (
+                call.sizes,
+                output_sizes(call.sizes, kernel, *window),
+                *kernel,
+                *chain(*window),
+                call.input.shape[2] // group_channels,
+                call.offset.shape[2] // (2 * kernel[0] * kernel[1]),
+            )
         )

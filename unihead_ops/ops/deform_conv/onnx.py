@@ -5,7 +5,7 @@ import traceback
 import torch
 from torch import Tensor
 
-from unihead_ops.ops._tensors import cast
+from unihead_ops._core.tensors import cast
 from unihead_ops.ops.deform_conv import reference
 
 _FIRST_OPSET = 19

@@ -1,25 +1,24 @@
-"""The public function, and the custom operators on tokens that carry it out."""
+"""The public function, and the operator on tokens that carries it out."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
-from unihead_ops._runtime import backend_for, exporting_to_onnx, runs_fused
-from unihead_ops.ops._autograd import (
-    fake_gradients,
-    finish_gradients,
-    refuse_double_backward,
-    spread_gradients,
-)
-from unihead_ops.ops._buffers import new_result
-from unihead_ops.ops._levels import to_levels, to_tokens
-from unihead_ops.ops._tensors import autocast
-from unihead_ops.ops.deform_conv import cpu, cuda, onnx, reference
-from unihead_ops.ops.deform_conv.checks import as_window, check_arguments, check_deform_conv
-from unihead_ops.ops.deform_conv.geometry import Geometry, IntPair
+from unihead_ops._backends import Kernels, exporting_to_onnx
+from unihead_ops._core.autograd import Formula
+from unihead_ops._core.examples import Draw
+from unihead_ops._core.levels import to_levels, to_tokens
+from unihead_ops._core.operator import Backward, Operator
+from unihead_ops._core.signatures import remembered
+from unihead_ops._core.tensors import autocast
+from unihead_ops.ops.deform_conv import onnx, reference
+from unihead_ops.ops.deform_conv.call import BackwardCall, Call, check, check_maps, outputs
+from unihead_ops.ops.deform_conv.geometry import IntPair, output_sizes
+
+_check_maps = remembered(check_maps)
 
 
 def deform_conv2d(
@@ -47,31 +46,20 @@ def deform_conv2d(
     Returns:
         `(B, C_out, H_out, W_out)`, in the type and memory format of `input`.
     """
-    stride, padding, dilation = as_window(stride, padding, dilation)
     input, weight, bias = autocast(input), autocast(weight), autocast(bias)
-    check_arguments(input, offset, weight, bias, stride, padding, dilation, mask)
-    if exporting_to_onnx() and not torch.jit.is_tracing():
-        return onnx.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
+    window = _check_maps(input, offset, weight, bias, stride, padding, dilation, mask)
     channels_last = input.shape[1] > 1 and input.stride(1) == 1 and input.stride(3) > 1
-    if not runs_fused(input, needs="cuda"):
-        output = reference.deform_conv2d(
-            input, offset, weight, bias, stride, padding, dilation, mask
-        )
+    if not OPERATOR.fuses(input):
+        if exporting_to_onnx() and not torch.jit.is_tracing():
+            return onnx.deform_conv2d(input, offset, weight, bias, *window, mask)
+        output = reference.deform_conv2d(input, offset, weight, bias, *window, mask)
         return output.contiguous(memory_format=torch.channels_last) if channels_last else output
 
-    tokens = _forward(
-        to_tokens([input]),
-        to_tokens([offset]),
-        None if mask is None else to_tokens([mask]),
-        weight,
-        bias,
-        list(input.shape[2:]),
-        list(stride),
-        list(padding),
-        list(dilation),
-        not channels_last,
+    maps = to_tokens([input]), to_tokens([offset]), None if mask is None else to_tokens([mask])
+    call = Call._make(
+        (*maps, weight, bias, list(input.shape[2:]), *map(list, window), not channels_last)
     )
-    return to_levels(tokens, offset.shape[2:])[0]
+    return to_levels(OPERATOR(call), offset.shape[2:])[0]
 
 
 def deform_conv_levels(
@@ -85,108 +73,71 @@ def deform_conv_levels(
     padding: tuple[int, int],
     dilation: tuple[int, int],
 ) -> Tensor:
-    """All levels in one launch, for callers that have asked `runs_fused`. Maps are tokens."""
+    """All levels of a pyramid in one launch. Maps are tokens."""
     input, weight, bias = autocast(input), autocast(weight), autocast(bias)
     window = list(stride), list(padding), list(dilation)
-    return _forward(input, offset, mask, weight, bias, sizes, *window, False)
+    return OPERATOR(Call(input, offset, mask, weight, bias, sizes, *window, False))
 
 
-def _new_output(
-    input: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    channels_first: bool,
-    allocate: Callable[..., Tensor] = Tensor.new_empty,
-) -> Tensor:
-    batch, pixels, channels = input.shape[0], offset.shape[1], weight.shape[0]
-    strides = (1, pixels) if channels_first else (channels, 1)
-    output = allocate(input, (batch, pixels, channels))
-    return output.as_strided_(output.shape, (pixels * channels, *strides))
+def _level_by_level(convolve: Callable[..., Tensor], call: Call) -> Tensor:
+    window = call.stride, call.padding, call.dilation
+    sizes = output_sizes(call.sizes, call.weight.shape[2:], *window)
+    offsets = to_levels(call.offset, sizes)
+    masks = [None] * len(offsets) if call.mask is None else to_levels(call.mask, sizes)
+    levels = [
+        convolve(input, offset, call.weight, call.bias, *window, mask)
+        for input, offset, mask in zip(
+            to_levels(call.input, call.sizes), offsets, masks, strict=True
+        )
+    ]
+    return to_tokens(levels) if call.channels_first else to_tokens(levels).contiguous()
 
 
-@torch.library.custom_op("unihead_ops::deform_conv", mutates_args=())
-def _forward(
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    sizes: list[int],
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    channels_first: bool,
-) -> Tensor:
-    check_deform_conv(
-        input, offset, mask, weight, bias, sizes, stride, padding, dilation, channels_first
+def _example(draw: Draw) -> Call:
+    channels, maps = draw.channels, (draw.batch, draw.pixels)
+    return Call(
+        input=draw.tokens(channels),
+        offset=draw.batched(draw.between_pixels(*maps, 18)),
+        mask=draw.batched(draw.normal(*maps, 9).sigmoid()),
+        weight=draw.weight(channels, channels, 3, 3, inputs=9 * channels),
+        bias=draw.weight(channels),
+        sizes=draw.sizes,
+        stride=[1, 1],
+        padding=[1, 1],
+        dilation=[1, 1],
+        channels_first=False,
     )
-    output = _new_output(input, offset, weight, channels_first, new_result)
-    if output.numel() > 0:
-        geometry = Geometry.of(input, offset, weight, sizes, stride, padding, dilation)
-        backend = backend_for(input)
-        device = cuda if backend.is_gpu else cpu
-        device.forward(backend, geometry, input, offset, mask, weight, bias, output)
-    return output
 
 
-@torch.library.custom_op("unihead_ops::deform_conv_backward", mutates_args=())
-def _backward(
-    grad_output: Tensor,
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    weight: Tensor,
-    sizes: list[int],
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    needs: list[bool],
-) -> list[Tensor]:
-    inputs = input, offset, mask, weight
-    if grad_output.numel() == 0:
-        return [gradient.zero_() for gradient in fake_gradients(inputs, needs)]
-    geometry = Geometry.of(input, offset, weight, sizes, stride, padding, dilation)
-    backend = backend_for(input)
-    device = cuda if backend.is_gpu else cpu
-    return finish_gradients(device.backward(backend, geometry, grad_output, *inputs, needs), inputs)
+def _gradients(needs: Any, grad_output: Tensor, **saved: Any) -> dict[str, Tensor]:
+    gradients = OPERATOR.flagged_gradients(needs, grad_output=grad_output, **saved)
+    if needs.bias:
+        gradients["bias"] = grad_output.sum((0, 1))
+    return gradients
 
 
-@_forward.register_fake
-def _fake_forward(input: Tensor, offset: Tensor, mask: Any, weight: Tensor, *rest: Any) -> Tensor:
-    check_deform_conv(input, offset, mask, weight, *rest)
-    return _new_output(input, offset, weight, channels_first=rest[-1])
+def _flops(call: Call | BackwardCall) -> int:
+    """Those of the plain convolution. Sampling is not counted, as it is not in the reference."""
+    return 2 * call.offset.shape[0] * call.offset.shape[1] * call.weight.numel()
 
 
-@_backward.register_fake
-def _fake_backward(grad_output: Tensor, *arguments: Any) -> list[Tensor]:
-    return fake_gradients(arguments[:4], needs=arguments[-1])
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.window = inputs[5:9]
-
-
-def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    *needs, needs_bias = ctx.needs_input_grad[:5]
-    gradients = _backward(grad_output, *ctx.saved_tensors, *ctx.window, needs) if any(needs) else []
-    grad_bias = grad_output.sum((0, 1)) if needs_bias else None
-    return *spread_gradients(gradients, needs), grad_bias, *[None] * 5
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
-refuse_double_backward(_backward)
-
-
-@register_flop_formula(torch.ops.unihead_ops.deform_conv)
-def _forward_flops(
-    input: Any, offset: torch.Size, mask: Any, weight: torch.Size, *_: Any, **__: Any
-) -> int:
-    """Those of the plain convolution. Sampling is not counted, as it is not in the eager form."""
-    return 2 * offset[0] * offset[1] * weight[0] * weight[1] * weight[2] * weight[3]
-
-
-@register_flop_formula(torch.ops.unihead_ops.deform_conv_backward)
-def _backward_flops(grad_output: Any, *arguments: Any, **_: Any) -> int:
-    *needs_data, needs_weight = arguments[-1]
-    return _forward_flops(*arguments) * (any(needs_data) + needs_weight)
+OPERATOR: Operator = Operator(
+    name="deform_conv",
+    title="deform_conv2d",
+    package=__package__,
+    arguments=Call,
+    check=check,
+    outputs=outputs,
+    reference=partial(_level_by_level, reference.deform_conv2d),
+    onnx=partial(_level_by_level, onnx.deform_conv2d),
+    examples=[_example],
+    flops=_flops,
+    implementations=[Kernels("cpu"), Kernels("cuda")],
+    is_empty=lambda call: call.input.shape[0] == 0,
+    backward=Backward(
+        arguments=BackwardCall,
+        gradients=("input", "offset", "mask", "weight"),
+        flops=lambda call: _flops(call) * (any(call.needs[:3]) + call.needs[3]),
+    ),
+    formula=Formula(BackwardCall._fields, _gradients),
+)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from unihead_ops.ops._tensors import wide_type
+from unihead_ops._core.tensors import wide_type
 from unihead_ops.ops.deform_conv.geometry import IntPair, as_pair
 
 

@@ -1,12 +1,13 @@
 """Dual-axial attention in plain eager PyTorch."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unihead_ops.ops._levels import level_shapes, level_tokens
+from unihead_ops._core.levels import level_shapes, level_tokens
+from unihead_ops.ops.dual_axial_attention.call import Call
+
+CAB_TAPS = 9
 
 
 def dual_axial_attention(
@@ -33,20 +34,14 @@ def dual_axial_attention(
     return out + _cross_axis_aggregation(v, cab_weight, cab_bias).view(out.shape)
 
 
-def dual_axial_attention_levels(
-    qkv: Tensor,
-    sizes: Sequence[int],
-    *,
-    scale: float | None = None,
-    stripe: int = 1,
-    cab_weight: Tensor | None = None,
-    cab_bias: Tensor | None = None,
-) -> Tensor:
-    """The eager form of the operator over all of a pyramid's levels."""
-    levels = qkv.split(level_tokens(sizes), dim=1)
+def on_levels(call: Call) -> tuple[Tensor]:
+    """The operator's reference, over all of a pyramid's levels."""
+    q, k, v, cab_weight, cab_bias, sizes, scale, stripe = call
+    features = split_projection(q) if k is None or v is None else (q, k, v)
+    levels = zip(*[x.split(level_tokens(sizes), dim=1) for x in features], strict=True)
     outputs = [
         dual_axial_attention(
-            *split_projection(level.unflatten(1, shape)),
+            *[x.unflatten(1, shape) for x in level],
             scale=scale,
             stripe=stripe,
             cab_weight=cab_weight,
@@ -54,7 +49,7 @@ def dual_axial_attention_levels(
         ).flatten(1, 2)
         for level, shape in zip(levels, level_shapes(sizes), strict=True)
     ]
-    return torch.cat(outputs, dim=1)
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1),)
 
 
 def split_projection(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,136 @@
+"""Every use of PyTorch's private APIs.
+
+Each is looked up when it is called, or is imported under a guard, so a release that drops one
+cannot break `import unihead_ops`. tests/core/test_torch_private.py pins what each must do.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as every_module
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+TRACED_TENSORS: tuple[type, ...]  # What stands for an ordinary tensor while a graph is traced.
+try:
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    TRACED_TENSORS = FakeTensor, FunctionalTensor
+except ImportError:
+    TRACED_TENSORS = ()
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_transforming() -> bool:
+    """Whether forward-mode autograd, or one of `torch.func`'s transforms, is in force."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def dispatcher_is_watched() -> bool:
+    """Whether a mode or the profiler expects to see each operator pass through the dispatcher."""
+    internals = torch._C
+    return bool(
+        internals._len_torch_dispatch_stack()
+        or internals._is_torch_function_mode_enabled()
+        or internals._autograd._profiler_enabled()
+    )
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+@functools.cache
+def ordinary_dispatch_keys() -> int:
+    """All that a dense CPU or CUDA tensor can have, if it is not batched, negated or wrapped."""
+    key = torch._C.DispatchKey
+    keys = [key.CPU, key.AutogradCPU, key.AutocastCPU, key.ADInplaceOrView]
+    keys += [key.CUDA, key.AutogradCUDA, key.AutocastCUDA]
+    return functools.reduce(int.__or__, [torch._C.DispatchKeySet(x).raw_repr() for x in keys])
+
+
+def replace_during_onnx_export(name: str, replacement: Callable[..., Any]) -> None:
+    """Has `torch.onnx.export` trace `replacement` where a program holds the custom operator.
+
+    A registered decomposition would be simpler, but would also displace the fake kernel.
+    """
+    try:
+        from torch._subclasses.functional_tensor import FunctionalTensorMode
+    except ImportError:
+        return
+
+    def dispatch(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not torch.onnx.is_in_onnx_export():
+            return mode.__torch_dispatch__(operator, types, args, kwargs)
+        with mode:
+            return replacement(*args, **kwargs)
+
+    torch.library.register_torch_dispatch(name, FunctionalTensorMode, dispatch)
+
+
+def roi_align_gradient(*arguments: Any) -> Tensor:
+    """torchvision's public function would have to run its forward pass again."""
+    return torch.ops.torchvision._roi_align_backward(*arguments)
+
+
+# Small maps are bound by the host, and the public forms of these two cost microseconds.
+
+
+def current_gpu() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(gpu: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_to_each(tensors: Sequence[Tensor], number: int) -> None:
+    torch._foreach_add_(list(tensors), number)
+
+
+# A module's own dictionaries, which are several times quicker than its `__getattr__`.
+
+
+def layers_of(module: nn.Module) -> dict[str, Any]:
+    """The module's children by name, each of which could be anything."""
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        every_module._global_forward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_backward_pre_hooks
+        or every_module._global_backward_hooks
+    )

@@ -1,5 +1,0 @@
-"""A residual sum and its LayerNorm, whose scale and shift the caller folds into the next layer."""
-
-from unihead_ops.ops.layer_norm.op import add_layer_norm
-
-__all__ = ["add_layer_norm"]

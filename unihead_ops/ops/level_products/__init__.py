@@ -1,5 +1,0 @@
-"""Matrix products in which every image and level has a matrix of its own."""
-
-from unihead_ops.ops.level_products.op import level_gram, level_linear
-
-__all__ = ["level_gram", "level_linear"]
