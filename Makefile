@@ -6,7 +6,7 @@ NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
 MEASURE := $(IN_VENV) python -m benchmarks --device cpu --out benchmarks/results/cpu.json
 OPERATORS := deform_conv2d ms_deform_attn dual_axial_attention channel_attention
 
-.PHONY: run test lint typecheck format build benchmark host-cost gpu-check gpu-rehearsal
+.PHONY: run test test-readme lint typecheck format build benchmark host-cost gpu-check gpu-rehearsal
 
 run: build
 	$(IN_VENV) python -m unihead_ops
@@ -14,6 +14,10 @@ run: build
 
 test: build
 	$(IN_VENV) pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
+
+# The README's commands and example, in a fresh clone and environment.
+test-readme: .venv/installed
+	$(IN_VENV) pytest -m slow tests/installs/test_readme.py
 
 lint: typecheck
 	$(IN_VENV) ruff check .
