@@ -10,6 +10,14 @@ from unihead_ops.ops.tower.layer_norm.call import Call as LayerNormCall
 
 pytest.importorskip("triton")
 
+OVER_ALL_TOKENS = (
+    "_bias_gelu",
+    "_depthwise_activation_backward",
+    "_depthwise_forward",
+    "_layer_norm_backward",
+    "_layer_norm_forward",
+)
+
 
 def steps(**options):
     examples(TOWER_STEPS, **options)
@@ -34,16 +42,17 @@ def rare_links(dtype):
 )
 def test_machine_code(architecture, dtype):
     kernels = compile_launches(steps, architecture, dtype=dtype)
-    assert len({kernel.name for kernel in kernels}) == 10
+    assert len({kernel.name for kernel in kernels}) == 17
     for kernel in kernels:
         name = kernel.name
         assert kernel.fits, kernel
         assert not kernel.has_atomics, kernel
+        assert not (name == "_einsum" and kernel.uses_tensor_cores)
         if name in ("partial_grams", "apply_level_matrices"):
             assert kernel.uses_tensor_cores == (dtype != torch.float32), kernel
         elif name == "_depthwise_backward":  # Its sums leave room for four channels a thread.
             assert kernel.count(r"STG\.E\.(?:64|128)") > 0, kernel
-        elif name not in ("_depthwise_finish_moments", "sum_partial_grams"):
+        elif name in OVER_ALL_TOKENS:
             assert kernel.has_16_byte_loads, kernel
             assert kernel.has_16_byte_stores, kernel
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.emulator import EmulatedBackend
-from tests.emulator.launches import record_launches
+from tests.emulator.launches import launch_with_table, record_launches
 from tests.ops.cases.deform_attn import CASE, make
 from tests.ops.cases.deform_conv import between_pixels
 from tests.ops.compare import FEATURE_TYPES, assert_same, convert, run
@@ -138,14 +138,10 @@ def with_table_on_the_device(arguments, shapes, starts):
         arguments["attention_weights"].detach().flatten(3),
         None,
     )
-    output = value.new_full((*inputs[2].shape[:3], value.shape[3]), torch.nan)
-    cuda.forward(backend_for(value), table, *inputs, output)
-    gradients = cuda.backward(
-        backend_for(value), table, torch.ones_like(output), *inputs, [True] * 3
-    )
+    output, gradients = launch_with_table(backend_for(value), table, *inputs)
     names = "value", "sampling_locations", "attention_weights"
     shaped = {n: g.view_as(arguments[n]) for n, g in zip(names, gradients, strict=True)}
-    return {"output": output.flatten(2), **shaped}
+    return {"output": output, **shaped}
 
 
 @pytest.mark.usefixtures("either_scatter")

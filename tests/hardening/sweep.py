@@ -10,11 +10,11 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from unittest import mock
 
 import torch
 
 from tests.emulator import EmulatedBackend, import_kernels
+from tests.emulator.launches import launch_with_table
 from tests.ops import test_tower_operators as steps
 from tests.ops.cases import channel_attention, deform_attn, deform_conv, dual_axial_attention
 from tests.ops.compare import assert_same, convert, incoming_gradient, is_float, run
@@ -24,8 +24,6 @@ from unihead_ops import nn, use_backend
 from unihead_ops._backends import Backend
 from unihead_ops._core.examples import Draw, both_passes, relative_error, widened
 from unihead_ops._core.operator import REGISTRY
-from unihead_ops.ops.deform_attn import cpu, cuda
-from unihead_ops.ops.deform_attn.call import BackwardCall, Call
 from unihead_ops.ops.deform_attn.table import LevelTable
 
 WILD_NUMBERS = [
@@ -114,13 +112,8 @@ def unchecked_level_table(draw, backend):
     for table in (shapes, starts):
         scatter(draw, table, WILD_INTEGERS)
     table = LevelTable([], shapes, draw.choice([starts, None]), [weights.shape[4]] * len(shapes))
-    call = Call(value, locations.flatten(3, 4), weights.flatten(3), None, None, None, [], [])
-    device = cuda if backend.is_gpu else cpu
-    with mock.patch.object(LevelTable, "of", return_value=table):
-        output = device.forward(backend, call)
-        gradients = device.backward(
-            backend, BackwardCall(torch.ones_like(output), *call, [True] * 3)
-        )
+    inputs = value, locations.flatten(3, 4), weights.flatten(3), None
+    output, gradients = launch_with_table(backend, table, *inputs)
     assert all(result.isfinite().all() for result in (output, *gradients))
 
 

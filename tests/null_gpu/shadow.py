@@ -5,6 +5,7 @@ types and layouts, and launches kernels that do nothing. Then the CPU runs it, o
 """
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.null_gpu.counters import library
+from unihead_ops._core.gradients import reference_gradients
+from unihead_ops._core.operator import REGISTRY
 
 aten = torch.ops.aten
 
@@ -72,6 +75,11 @@ def _moving_data(enabled, afterwards):
 
 def _on_cpu(operator, args, kwargs):
     args, kwargs = tree_map(_alias, (args, kwargs))
+    if _has_only_gpu_kernels(name := operator.name().removesuffix("_backward"), operator):
+        with ThreadPoolExecutor(1) as thread:  # On this one, autograd is switched off by now.
+            return thread.submit(
+                _gradients_by_reference, REGISTRY[name.split("::")[1]], args
+            ).result()
     if operator is aten._softmax.default and args[2]:  # Its `half_to_float`.
         return operator(args[0].float(), args[1], False)
     if operator is aten.bmm.dtype_out:
@@ -81,6 +89,26 @@ def _on_cpu(operator, args, kwargs):
         if "softmax_backward" in operator.name():
             args = (*args[:3], args[0].dtype)
     return operator(*args, **kwargs)
+
+
+def _has_only_gpu_kernels(forward_name, operator):
+    """For a backward pass. A forward pass takes the reference by itself."""
+    if operator.namespace != "unihead_ops" or forward_name == operator.name():
+        return False
+    return not REGISTRY[forward_name.split("::")[1]].is_usable(torch.empty(0))
+
+
+def _gradients_by_reference(operator, arguments):
+    backward = operator.backward.arguments(*arguments)
+    call = operator.arguments(*[getattr(backward, name) for name in operator.arguments._fields])
+    if operator.backward.gradients:
+        flags = dict(zip(operator.backward.gradients, backward.needs, strict=True))
+    else:
+        flags = {"tensors": [True] * len(call.tensors)}
+    needs = call._make([flags.get(name, False) for name in call._fields])
+    grads = tree_leaves(getattr(backward, f"grad_{operator.results[0]}"))
+    found = tree_leaves(tuple(reference_gradients(operator.reference, call, needs, grads)))
+    return [gradient for gradient in found if gradient is not None]
 
 
 def _is_masked(name, args):

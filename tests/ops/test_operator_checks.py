@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import Tensor, randn
 
+from unihead_ops._core.examples import Draw
 from unihead_ops._core.operator import REGISTRY
 
 SIZES, TOKENS = [4, 5, 2, 3], 26
@@ -84,6 +85,12 @@ def feed_forward():
     }
 
 
+def attention_matrices():
+    weights = {"queries": randn(2, 8, 8), "key_values": randn(4, 8, 8), "temperature": randn(2, 2)}
+    output = {"project": randn(2, 8, 8), "bias": randn(2, 8)}
+    return {"gram": torch.eye(16).repeat(3, 1, 1), **weights, **output, "normalize": True}
+
+
 def layer_norm():
     rows = {"input": randn(64, 8), "branch": randn(64, 8)}
     return rows | {"eps": 1e-5, "centre": 0.0, "with_total": True}
@@ -110,9 +117,10 @@ ON_LEVELS = [
     level_linear,
     level_outer,
 ]
-EXAMPLES = [*ON_LEVELS, feed_forward, layer_norm, linear]
+EXAMPLES = [*ON_LEVELS, attention_matrices, feed_forward, layer_norm, linear]
 # The axes whose size no other argument gives.
 FREE_AXES = {
+    attention_matrices: {("gram", 0), ("temperature", 1)},
     deform_attn: {("value", 3)},
     depthwise: {("input", 0)},
     level_linear: {("matrices", 2)},
@@ -139,7 +147,7 @@ def refused(message="expected"):
 
 
 def test_every_operator_is_here():
-    assert {example.__name__ for example in EXAMPLES} == set(REGISTRY)
+    assert {example.__name__ for example in EXAMPLES} | {"fold_layers"} == set(REGISTRY)
 
 
 @every_operator
@@ -222,3 +230,15 @@ def test_sizes_must_describe_the_tokens(example, sizes):
 def test_options_are_checked(example, changes, message):
     with refused(message):
         call(example, **changes)
+
+
+def test_each_tensor_of_a_folded_layer_is_checked():
+    operator = REGISTRY["fold_layers"]
+    example = operator.examples[0](Draw(SIZES, channels=8))
+    for index, tensor in enumerate(example.tensors):
+        for wrong in ([tensor[1:]], [tensor.long()], [tensor.to("meta")], []):
+            changed = [*example.tensors[:index], *wrong, *example.tensors[index + 1 :]]
+            if wrong and wrong[0].shape == (7, 8):  # No other tensor gives this one's rows.
+                continue
+            with refused():
+                torch.ops.unihead_ops.fold_layers(*example._replace(tensors=changed))

@@ -26,7 +26,7 @@ from unihead_ops._core.tensors import rounds_float32_products
 
 # As many levels as the detectors have, so that they use the very kernels that Triton compiles here.
 SIZES = [20, 28, 10, 14, 5, 7, 3, 4, 2, 2]
-COPIES = (1, 8, 32, 32, 32)
+COPIES = (1, 4, 16, 16, 16)
 QUIET_SECONDS = 2.0
 
 _known: dict[tuple[str, int, torch.dtype, str], str | None] = {}

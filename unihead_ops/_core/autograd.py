@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.library import CustomOpDef
 
-from unihead_ops._core.gradients import recomputed_gradients
-from unihead_ops._core.passes import Call, as_sequence, tensors_of
+from unihead_ops._core.gradients import reference_gradients
+from unihead_ops._core.passes import Call, tensors_of
 
 if TYPE_CHECKING:
     from unihead_ops._core.operator import Implementation, Operator
@@ -34,8 +34,8 @@ class Formula(NamedTuple):
 class Autograd:
     """Serves both the custom operator and the direct call, which has a Function of its own."""
 
-    def __init__(self, operator: Operator, formula: Formula) -> None:
-        self._operator, self._formula = operator, formula
+    def __init__(self, operator: Operator, formula: Formula, returns_list: bool) -> None:
+        self._operator, self._formula, self._returns_list = operator, formula, returns_list
         self._names = (*operator.arguments._fields, *operator.results)
         self._grad_names = [f"grad_{name}" for name in operator.results[: operator.differentiable]]
         steps = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
@@ -65,12 +65,13 @@ class Autograd:
     def _forward(self, ctx: Any, chosen: tuple[Implementation, Call], *tensors: Tensor) -> Any:
         results = self._operator.compute(*chosen)
         self._save(ctx, chosen[1], results, self._formula.saves)
-        return results
+        return tuple(results) if self._returns_list else results
 
     def _backward(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
         flags, fields = iter(ctx.needs_input_grad[1:]), self._operator.arguments._fields
         lengths: Mapping[str, int | None] = ctx.lengths
         needs = [name in lengths and _take(flags, lengths[name]) for name in fields]
+        grads = ([*grads],) if self._returns_list else grads
         gradients = self._differentiate(
             ctx, self._formula.gradients, self._operator.arguments(*needs), grads
         )
@@ -116,21 +117,12 @@ class Autograd:
             values[name] = _take(tensors, length)
         return formula(needs, **ctx.options, **values)
 
-    def _through_reference(self, needs: Call, **values: Any) -> Mapping[str, Tensor]:
+    def _through_reference(self, needs: Call, **values: Any) -> Mapping[str, Any]:
         """For a stored program that has met a device whose kernels cannot be used."""
         call = self._operator.arguments(*[values[name] for name in needs._fields])
-        wanted = [name for name, need in needs._asdict().items() if need is True]
-        grads = {i: values[name] for i, name in enumerate(self._grad_names)}
-        grads = {i: grad for i, grad in grads.items() if grad is not None and grad.numel() > 0}
-
-        def forward(*inputs: Tensor) -> list[Tensor]:
-            changed = call._replace(**dict(zip(wanted, inputs, strict=True)))
-            results = as_sequence(self._operator.reference(changed))
-            return [results[index] for index in grads]
-
-        inputs = [values[name] for name in wanted]
-        gradients = recomputed_gradients(forward, inputs, [True] * len(inputs), [*grads.values()])
-        return dict(zip(wanted, gradients, strict=True))
+        grads = [values[name] for name in self._grad_names]
+        grads = grads[0] if self._returns_list else grads
+        return reference_gradients(self._operator.reference, call, needs, grads)._asdict()
 
 
 def _take(items: Any, length: int | None) -> Any:

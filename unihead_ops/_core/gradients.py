@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unihead_ops._core.passes import Call, as_sequence
 from unihead_ops._core.tensors import dense
 
 
@@ -40,3 +41,33 @@ def recomputed_gradients(
     ]
     wanted = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
     return list(torch.autograd.grad(forward(*leaves), wanted, grad_output, materialize_grads=True))
+
+
+@torch.enable_grad()
+def reference_gradients(
+    reference: Callable[[Call], Any], call: Call, needs: Call, grads: Sequence[Tensor | None]
+) -> Call:
+    """The same for an operator's call. `needs` and the result have the call's structure."""
+    leaves: list[Tensor] = []
+
+    def leaf(argument: Tensor) -> Tensor:
+        leaves.append(argument.detach().requires_grad_())
+        return leaves[-1]
+
+    results = as_sequence(reference(_map_needed(call, needs, leaf, lambda argument: argument)))
+    pairs = zip(results, grads, strict=False)
+    used = [(x, grad) for x, grad in pairs if grad is not None and grad.numel() and x.requires_grad]
+    outputs, grad_outputs = zip(*used, strict=True)
+    found = iter(torch.autograd.grad(outputs, leaves, grad_outputs, materialize_grads=True))
+    return _map_needed(call, needs, lambda _: next(found), lambda _: None)
+
+
+def _map_needed(
+    call: Call, needs: Call, needed: Callable[[Any], Any], other: Callable[[Any], Any]
+) -> Call:
+    def mapped(argument: Any, need: Any) -> Any:
+        if isinstance(need, list):
+            return list(map(mapped, argument, need))
+        return needed(argument) if need else other(argument)
+
+    return call._make(map(mapped, call, needs))

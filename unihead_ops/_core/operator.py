@@ -24,6 +24,7 @@ from unihead_ops._core.signatures import signature
 from unihead_ops._core.torch_private import dispatcher_is_watched, replace_during_onnx_export
 
 REGISTRY: dict[str, "Operator"] = {}
+EVERY_RESULT = 2**30  # As `differentiable`, for an operator whose one result is a list.
 
 _log = logging.getLogger(NAMESPACE)
 
@@ -120,7 +121,9 @@ class Operator:
                 self._backward_kernel,
             )
             self._backward.definition.register_autograd(_refuse_double_backward)
-        self._autograd = Autograd(self, self.formula or self._usual_formula())
+        self._autograd = Autograd(
+            self, self.formula or self._usual_formula(), self._forward.returns_list
+        )
         self._autograd.register(self._forward.definition)
         replace_during_onnx_export(f"{NAMESPACE}::{self.name}", self._as_onnx)
         REGISTRY[self.name] = self
@@ -248,7 +251,7 @@ class Operator:
     def _as_onnx(self, *values: Any) -> Any:
         results = as_sequence((self.onnx or self.reference)(self.arguments(*values)))
         if len(self.results) == 1:
-            return results[0]
+            return list(results) if self._forward.returns_list else results[0]
         return *results, *[results[0].new_empty(0)] * (len(self.results) - len(results))
 
     def _check_backward(self, call: Call) -> None:

@@ -25,6 +25,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     list[int]: "SymInt[]",
     float: "float",
     float | None: "float?",
+    list[float]: "float[]",
     bool: "bool",
     list[bool]: "bool[]",
 }
@@ -79,7 +80,8 @@ class Pass:
             check(call)
             return outputs(call, new_empty)
 
-        schema = _schema(arguments, get_type_hints(outputs)["return"])
+        returned = get_type_hints(outputs)["return"]
+        schema, self.returns_list = _schema(arguments, returned), returned == list[Tensor]
         self.definition = torch.library.custom_op(
             f"{NAMESPACE}::{name}", real, mutates_args=(), schema=schema
         )

@@ -10,19 +10,23 @@ from torch import Tensor
 from unihead_ops._core.torch_private import constant_when_compiled
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def autocast(tensor: MaybeTensor) -> MaybeTensor:
-    """Casts features as autocast casts a matrix product's.
+def autocast(tensor: MaybeTensor, layout: torch.memory_format | None = None) -> MaybeTensor:
+    """Casts features as autocast casts a matrix multiplication's, and to `layout` in the same copy.
 
     `torch.library.register_autocast` would cast every argument, and coordinates must stay precise.
     """
-    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+    if not isinstance(tensor, Tensor):
         return tensor
-    device = tensor.device.type
-    if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(device))
+    dtype = tensor.dtype
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
+    if device != "meta" and dtype in _AUTOCAST_TYPES and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+    if layout is not None:
+        return tensor.to(dtype, memory_format=layout)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
 def wide_type(tensor: Tensor) -> torch.dtype:

@@ -1,13 +1,13 @@
 """The small layers that the tower's blocks are made of, with their initial values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unihead_ops._core.torch_private import buffers_of, layers_of
-from unihead_ops.nn._folding import fold_norms, stacked
+from unihead_ops.nn._folding import after_norms, joined
 from unihead_ops.nn._recognition import (
     has_parameters,
     is_layer_norm,
@@ -15,7 +15,8 @@ from unihead_ops.nn._recognition import (
     is_stock,
 )
 from unihead_ops.ops.tower.feed_forward import feed_forward
-from unihead_ops.ops.tower.linear import linear
+from unihead_ops.ops.tower.fold_layers import Layer, Stack
+from unihead_ops.ops.tower.fold_layers.call import NARROW, STACKED
 
 
 class ResidualSum(NamedTuple):
@@ -44,17 +45,6 @@ def new_depthwise(channels: int, size: int) -> nn.Conv2d:
     return initialised(nn.Conv2d(channels, channels, size, padding=size // 2, groups=channels))
 
 
-def normed_linear(normal: Tensor, norm: nn.LayerNorm, layer: nn.Linear) -> Tensor:
-    """`layer(norm(x))`, from tokens that are already normalised."""
-    weight, bias = fold_norms([norm], [layer])
-    return linear(normal, weight.squeeze(0), bias.squeeze(0))
-
-
-def side_by_side(layers: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
-    """The weight and bias of per-channel layers, as those of one wider layer."""
-    return stacked(layers, "weight").flatten(0, 1), stacked(layers, "bias").flatten()
-
-
 class FeedForward(nn.Module):
     """The residual branch that ends a block: LayerNorm, then two linear layers with a GELU."""
 
@@ -79,11 +69,17 @@ def is_feed_forward(block: object, channels: int, hidden: int) -> bool:
     )
 
 
-def fused_feed_forward(blocks: Sequence[FeedForward], x: ResidualSum) -> Tensor:
-    """`x + block(x)` for each stream of `(B, S, streams, C)` tokens, and its own block."""
-    expand = fold_norms([block.norm for block in blocks], [block.expand for block in blocks])
-    reduce = [stacked([block.reduce for block in blocks], name) for name in ("weight", "bias")]
-    return feed_forward(*x, *expand, *reduce, eps=blocks[0].norm.eps)
+def feed_forward_stacks(blocks: Sequence[FeedForward]) -> dict[str, Stack]:
+    norms, expands = [block.norm for block in blocks], [block.expand for block in blocks]
+    return {
+        "expand": after_norms(norms, expands, NARROW | STACKED),
+        "reduce": joined([block.reduce for block in blocks], NARROW | STACKED),
+    }
+
+
+def fused_feed_forward(first: FeedForward, layers: Mapping[str, Layer], x: ResidualSum) -> Tensor:
+    """`x + block(x)` for each stream of `(B, S, streams, C)` tokens, and its own folded block."""
+    return feed_forward(*x, *layers["expand"], *layers["reduce"], eps=first.norm.eps)
 
 
 class LevelBatchNorm(nn.BatchNorm2d):

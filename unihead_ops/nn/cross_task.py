@@ -5,53 +5,43 @@ through each step together, with their parameters side by side. So the two must 
 setting that a launch takes only once.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unihead_ops._core.checks import check_shape
-from unihead_ops._core.levels import level_sizes, level_tokens, to_levels, to_tokens
-from unihead_ops._core.tensors import autocast, cast, wide_type
-from unihead_ops._core.torch_private import add_to_each, copy_each, layers_of
+from unihead_ops._core.levels import level_sizes, to_levels, to_tokens
+from unihead_ops._core.tensors import autocast
+from unihead_ops._core.torch_private import layers_of
 from unihead_ops.nn._checks import check_count, check_maps
-from unihead_ops.nn._folding import CENTRE, attention_should_fold, folded_attention, stacked
+from unihead_ops.nn._folding import after_norms, attention_should_fold, joined
 from unihead_ops.nn._layers import (
     FeedForward,
-    LevelBatchNorm,
     ResidualSum,
+    feed_forward_stacks,
     fused_feed_forward,
-    is_batch_norm,
     is_feed_forward,
-    new_depthwise,
     new_linear,
-    normed_linear,
-    running_buffers,
-    side_by_side,
 )
 from unihead_ops.nn._recognition import (
     are_distinct,
     call_can_fuse,
-    is_depthwise,
     is_layer_norm,
     is_linear,
     is_stock,
-    members,
 )
+from unihead_ops.nn.locality import LocalityBlock, LocalityForm, fused_locality, locality_stacks
 from unihead_ops.ops.channel_attention import channel_attention_levels
-from unihead_ops.ops.tower.depthwise import depthwise
+from unihead_ops.ops.tower.attention_matrices import attention_matrices
+from unihead_ops.ops.tower.fold_layers import Layer, Stack, fold_layers
+from unihead_ops.ops.tower.fold_layers.call import CENTRE, CENTRED, NARROW, STACKED
 from unihead_ops.ops.tower.layer_norm import add_layer_norm
+from unihead_ops.ops.tower.level_matmul import level_gram, level_linear
 from unihead_ops.ops.tower.linear import linear
 
 HEADS = 2
 EXPANSION = 2  # Of the feed-forward layer.
-
-LocalityForm = Literal["released", "paper"]
-# The size of each convolution, and how many of them GELU and BatchNorm follow.
-_LOCALITY_FORMS = {"released": ((1, 3, 3, 1), 3), "paper": ((1, 3, 1), 0)}
 
 
 class CrossTaskAttention(nn.Module):
@@ -96,13 +86,16 @@ class CrossTaskAttention(nn.Module):
 
     def fused(self, own: Tensor, other: Tensor, sizes: list[int]) -> Tensor:
         """`forward`, from tokens that are already normalised."""
-        attended = self.attend(
-            normed_linear(other, self.other_norm, self.query),
-            normed_linear(own, self.own_norm, self.own_key_value),
-            normed_linear(other, self.other_norm, self.other_key_value),
-            sizes,
-        )
-        return linear(attended, self.project.weight, self.project.bias)
+        stacks = {
+            "query": after_norms([self.other_norm], [self.query], NARROW),
+            "own": after_norms([self.own_norm], [self.own_key_value], NARROW),
+            "other": after_norms([self.other_norm], [self.other_key_value], NARROW),
+            "project": joined([self.project], NARROW),
+        }
+        layers = fold_layers(own, stacks)
+        query = linear(other, *layers["query"])
+        key_values = linear(own, *layers["own"]), linear(other, *layers["other"])
+        return linear(self.attend(query, *key_values, sizes), *layers["project"])
 
     def attend(self, query: Tensor, own: Tensor, other: Tensor, sizes: list[int]) -> Tensor:
         """The attention between three projections of the tokens, each `(B, S, C)`."""
@@ -112,49 +105,6 @@ class CrossTaskAttention(nn.Module):
         return channel_attention_levels(
             query, key, value, self.temperature, sizes, normalize=self.normalize
         ).flatten(2)
-
-
-class LocalityBlock(nn.Module):
-    """LayerNorm and a chain of depthwise convolutions, on `(B, H, W, C)`.
-
-    As released, the kernels are 1, 3, 3 and 1 wide, with GELU and BatchNorm between them.
-    In the paper they are 1, 3 and 1 wide, with nothing between them.
-    """
-
-    def __init__(self, channels: int, form: LocalityForm) -> None:
-        super().__init__()
-        kernels, batch_norms = _LOCALITY_FORMS[form]
-        self.norm = nn.LayerNorm(channels)
-        self.convs = nn.ModuleList(new_depthwise(channels, size) for size in kernels)
-        self.batch_norms = nn.ModuleList(LevelBatchNorm(channels) for _ in range(batch_norms))
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.norm(x).permute(0, 3, 1, 2)
-        for index, conv in enumerate(self.convs):
-            x = conv(x)
-            if index < len(self.batch_norms):
-                x = self.batch_norms[index](F.gelu(x))
-        return x.permute(0, 2, 3, 1)
-
-    def recognises_itself(self, channels: int) -> bool:
-        layers = layers_of(self)
-        convs, norms = members(layers["convs"]), members(layers["batch_norms"])
-        kernels, batch_norms = _LOCALITY_FORMS["released" if norms else "paper"]
-        return (
-            (len(convs), len(norms)) == (len(kernels), batch_norms)
-            and is_layer_norm(layers.get("norm"), channels)
-            and all(map(is_depthwise, convs, [channels] * len(convs), kernels))
-            and all(is_batch_norm(norm, channels) for norm in norms)
-        )
-
-    def launch_settings(self) -> list[object]:
-        layers = layers_of(self)
-        norms = members(layers["batch_norms"])
-        return [layers["norm"].eps, *[(norm.training, norm.momentum, norm.eps) for norm in norms]]
-
-    def statistics(self) -> list[Tensor]:
-        norms = members(layers_of(self)["batch_norms"])
-        return [buffer for norm in norms for buffer in running_buffers(norm)]
 
 
 class CrossTaskTransformer(nn.Module):
@@ -231,7 +181,10 @@ class CrossTaskTransformer(nn.Module):
         if self.cross_task:
             _, other_normal = add_layer_norm(to_tokens([other]).to(x.dtype), None, eps=eps)
         branch = self.attention.fused(normal, other_normal, sizes)
-        tokens = _after_attention([self], ResidualSum(x[:, :, None], branch[:, :, None]), sizes)
+        layers = fold_layers(x, _stacks_after_attention([self]))
+        tokens = _after_attention(
+            [self], layers, ResidualSum(x[:, :, None], branch[:, :, None]), sizes
+        )
         return to_levels(tokens.squeeze(2).to(own.dtype), sizes)[0]
 
     def extra_repr(self) -> str:
@@ -279,71 +232,74 @@ def have_own_statistics(blocks: Sequence[CrossTaskTransformer]) -> bool:
 def fused_pair(pair: Sequence[CrossTaskTransformer], x: Tensor, sizes: list[int]) -> Tensor:
     """Both blocks on all levels at once, as `(B, S, 2, C)` tokens."""
     first, attentions = pair[0], [block.attention for block in pair]
-    eps = first.attention.own_norm.eps
+    eps, stacks = first.attention.own_norm.eps, _stacks_after_attention(pair)
     if first.cross_task and attention_should_fold(sizes, first.channels):
+        layers = fold_layers(x, stacks | _attention_stacks(*attentions))
         residual, normal = add_layer_norm(x, None, eps=eps, centre=CENTRE)
-        branch = folded_attention(attentions, normal, sizes)
+        branch = _folded_attention(layers, normal, sizes, first.attention.normalize)
     else:
+        layers = fold_layers(x, stacks)
         residual, normal = add_layer_norm(x, None, eps=eps)
         owns = normal.unbind(2)
         streams = zip(attentions, owns, owns[::-1] if first.cross_task else owns, strict=True)
         branch = torch.stack([layer.fused(own, other, sizes) for layer, own, other in streams], 2)
-    return _after_attention(pair, ResidualSum(residual, branch), sizes)
+    return _after_attention(pair, layers, ResidualSum(residual, branch), sizes)
+
+
+def _attention_stacks(first: CrossTaskAttention, second: CrossTaskAttention) -> dict[str, Stack]:
+    """Each block's layers, and its keys' and values' in the order of the streams that they read."""
+    norms = first.own_norm, first.other_norm, second.other_norm, second.own_norm
+    layers = (
+        first.own_key_value,
+        first.other_key_value,
+        second.other_key_value,
+        second.own_key_value,
+    )
+    return {
+        "queries": after_norms(norms[1:3], [first.query, second.query], CENTRED | STACKED),
+        "key_values": after_norms(norms, layers, CENTRED | STACKED),
+        "temperature": Stack(STACKED, [[first.temperature], [second.temperature]]),
+        "project": joined([first.project, second.project], STACKED),
+    }
+
+
+def _folded_attention(
+    layers: Mapping[str, Layer], normal: Tensor, sizes: list[int], normalize: bool
+) -> Tensor:
+    """Both blocks' attention branches, without forming a query, a key or a value."""
+    tokens = normal.flatten(2)
+    matrices = attention_matrices(
+        level_gram(tokens, sizes),
+        layers["queries"].weight,
+        layers["key_values"].weight,
+        layers["temperature"].weight,
+        *layers["project"],
+        normalize=normalize,
+    )
+    return level_linear(tokens, matrices, sizes).view_as(normal)
+
+
+def _stacks_after_attention(blocks: Sequence[CrossTaskTransformer]) -> dict[str, Stack]:
+    stacks = feed_forward_stacks([block.feed_forward for block in blocks])
+    if localities := [block.locality for block in blocks if block.locality is not None]:
+        stacks |= locality_stacks(localities)
+    if norms := [block.final_norm for block in blocks if block.final_norm is not None]:
+        stacks["final_norm"] = joined(norms, NARROW | STACKED)
+    return stacks
 
 
 def _after_attention(
-    blocks: Sequence[CrossTaskTransformer], x: ResidualSum, sizes: list[int]
+    blocks: Sequence[CrossTaskTransformer],
+    layers: Mapping[str, Layer],
+    x: ResidualSum,
+    sizes: list[int],
 ) -> Tensor:
+    first = blocks[0]
     if localities := [block.locality for block in blocks if block.locality is not None]:
-        x = fused_locality(localities, x, sizes)
-    tokens = fused_feed_forward([block.feed_forward for block in blocks], x)
-    if norms := [block.final_norm for block in blocks if block.final_norm is not None]:
-        _, normal = add_layer_norm(tokens, None, eps=norms[0].eps)
-        scale, shift = (cast(stacked(norms, name), normal.dtype) for name in ("weight", "bias"))
+        x = fused_locality(localities, layers, x, sizes)
+    tokens = fused_feed_forward(first.feed_forward, layers, x)
+    if first.final_norm is not None:
+        _, normal = add_layer_norm(tokens, None, eps=first.final_norm.eps)
+        scale, shift = layers["final_norm"]
         tokens = torch.addcmul(shift, normal, scale).to(normal.dtype)
     return tokens
-
-
-def fused_locality(
-    blocks: Sequence[LocalityBlock], x: ResidualSum, sizes: list[int]
-) -> ResidualSum:
-    """Each convolution applies the norm before it as it reads, and measures for the one after."""
-    residual, normal = add_layer_norm(*x, eps=blocks[0].norm.eps)
-    tokens, before = normal.flatten(2), _norm_arguments([block.norm for block in blocks])
-    for index in range(len(blocks[0].convs)):
-        convs = side_by_side([block.convs[index] for block in blocks])
-        link = partial(depthwise, tokens, *convs, sizes, **before)
-        if index < len(blocks[0].batch_norms):
-            norms = [members(block.batch_norms)[index] for block in blocks]
-            counts = [tokens.shape[0] * count for count in level_tokens(sizes)]
-            tokens, moments = _run_with_batch_norm(link, norms, counts)
-            before = _norm_arguments(norms, moments)
-        else:
-            tokens, before = link()[0], {}
-    return ResidualSum(residual, tokens.view(residual.shape))
-
-
-def _norm_arguments(norms: Sequence[nn.Module], moments: Tensor | None = None) -> dict[str, Any]:
-    scale, shift = side_by_side(norms)
-    return {"moments": moments, "scale": scale, "shift": shift}
-
-
-def _run_with_batch_norm(
-    link: Callable[..., tuple[Tensor, ...]], norms: Sequence[LevelBatchNorm], counts: list[int]
-) -> tuple[Tensor, Tensor]:
-    """A link's activated output, and the moments that `norms` take for levels of these sizes."""
-    first = norms[0]
-    buffers = [norm.running_values()[kind] for kind in range(2) for norm in norms]
-    running = torch.cat(buffers).view(2, -1)
-    if not first.training:
-        mean, variance = running.to(wide_type(running))
-        moments = torch.stack([mean, (variance + first.eps).rsqrt()])
-        return link(gelu=True)[0], moments[:, None].expand(-1, len(counts), -1)
-
-    tokens, moments, running = link(
-        gelu=True, running=running, momentum=first.momentum, eps=first.eps
-    )
-    steps = len([count for count in counts if count != 1])
-    copy_each(buffers, running.view(len(buffers), -1).unbind())
-    add_to_each([norm.get_buffer("num_batches_tracked") for norm in norms], steps)
-    return tokens, moments

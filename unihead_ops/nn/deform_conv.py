@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unihead_ops._core.levels import level_sizes, to_tokens
+from unihead_ops._core.tensors import autocast
+from unihead_ops._core.torch_private import has_global_hooks
+from unihead_ops.nn._recognition import is_conv
 from unihead_ops.ops.deform_conv import deform_conv2d, deform_conv_levels
 from unihead_ops.ops.deform_conv.geometry import IntPair, as_pair
 from unihead_ops.ops.deform_conv.op import OPERATOR
@@ -112,7 +117,7 @@ class ModulatedDeformConv2dPack(_DeformConvBase):
         """Convolves all NCHW levels in one launch, and returns them as tokens, `(B, S, C_out)`."""
         if not OPERATOR.fuses(levels[0]):
             return to_tokens([self(level) for level in levels])
-        predicted = to_tokens([self.conv_offset(level) for level in levels])
+        predicted = self._predict_on_levels(levels)
         return deform_conv_levels(
             to_tokens(levels),
             *_offset_and_mask(predicted, dim=2),
@@ -123,6 +128,18 @@ class ModulatedDeformConv2dPack(_DeformConvBase):
             self.padding,
             self.dilation,
         )
+
+    def _predict_on_levels(self, levels: Sequence[Tensor]) -> Tensor:
+        """On a GPU, each call of `conv_offset` would convert its weight and add its bias anew."""
+        conv: Any = self.conv_offset
+        first = levels[0]
+        shape = conv.in_channels, conv.out_channels, self.kernel_size[0]
+        if first.is_cpu or has_global_hooks() or not is_conv(conv, *shape):
+            return to_tokens([conv(level) for level in levels])
+        layout = torch.channels_last if first.stride(1) == 1 else torch.contiguous_format
+        weight = autocast(conv.weight, layout)
+        unbiased = to_tokens([F.conv2d(x, weight, padding=conv.padding) for x in levels])
+        return unbiased.add_(conv.bias)
 
 
 def _offset_and_mask(predicted: Tensor, dim: int) -> tuple[Tensor, Tensor]:

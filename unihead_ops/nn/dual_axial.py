@@ -8,16 +8,19 @@ from unihead_ops._core.levels import level_sizes, to_levels, to_tokens
 from unihead_ops._core.tensors import autocast
 from unihead_ops._core.torch_private import layers_of
 from unihead_ops.nn._checks import check_count, check_maps
+from unihead_ops.nn._folding import after_norms, joined
 from unihead_ops.nn._layers import (
     FeedForward,
     ResidualSum,
+    feed_forward_stacks,
     fused_feed_forward,
     is_feed_forward,
     new_linear,
-    normed_linear,
 )
 from unihead_ops.nn._recognition import call_can_fuse, is_layer_norm, is_linear
 from unihead_ops.ops.dual_axial_attention import dual_axial_attention_levels
+from unihead_ops.ops.tower.fold_layers import fold_layers
+from unihead_ops.ops.tower.fold_layers.call import NARROW
 from unihead_ops.ops.tower.layer_norm import add_layer_norm
 from unihead_ops.ops.tower.linear import linear
 
@@ -90,11 +93,16 @@ class DualAxialTransformer(nn.Module):
         return to_tokens([self.crop(result, *level.shape[2:]) for result, level in pairs])
 
     def _fused_on_whole_stripes(self, tokens: Tensor, sizes: list[int]) -> Tensor:
+        stacks = {
+            "qkv": after_norms([self.norm], [self.qkv], NARROW),
+            "project": joined([self.project], NARROW),
+            **feed_forward_stacks([self.feed_forward]),
+        }
+        layers = fold_layers(tokens, stacks)
         residual, normal = add_layer_norm(tokens, None, eps=self.norm.eps)
-        attended = self.attend(normed_linear(normal, self.norm, self.qkv), sizes)
-        branch = linear(attended, self.project.weight, self.project.bias)
-        one_stream = ResidualSum(residual[:, :, None], branch[:, :, None])
-        return fused_feed_forward([self.feed_forward], one_stream).squeeze(2)
+        branch = linear(self.attend(linear(normal, *layers["qkv"]), sizes), *layers["project"])
+        one_stream = ResidualSum(residual.unsqueeze(2), branch.unsqueeze(2))
+        return fused_feed_forward(self.feed_forward, layers, one_stream).squeeze(2)
 
     def attend(self, qkv: Tensor, sizes: list[int]) -> Tensor:
         """Both axes' results side by side, `(B, S, C)`, from the projected tokens."""

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unihead_ops._core.levels import level_sizes, to_levels, to_tokens
-from unihead_ops._core.tensors import autocast, wide_type
+from unihead_ops._core.tensors import autocast
 from unihead_ops._core.torch_private import layers_of
 from unihead_ops.nn._checks import check_count, check_maps
-from unihead_ops.nn._layers import initialised, new_depthwise, side_by_side
+from unihead_ops.nn._folding import joined
+from unihead_ops.nn._layers import initialised, new_depthwise
 from unihead_ops.nn._recognition import (
     call_can_fuse,
     has_parameters,
@@ -29,6 +29,8 @@ from unihead_ops.nn.cross_task import (
 from unihead_ops.nn.deform_conv import ModulatedDeformConv2dPack
 from unihead_ops.nn.dual_axial import DualAxialTransformer
 from unihead_ops.ops.tower.depthwise import depthwise
+from unihead_ops.ops.tower.fold_layers import fold_layers
+from unihead_ops.ops.tower.fold_layers.call import RESIDUAL
 
 
 class UniHead(nn.Module):
@@ -148,10 +150,9 @@ class UniHead(nn.Module):
         return tokens
 
     def _fused_positions(self, x: Tensor, sizes: list[int]) -> Tensor:
-        """Makes two streams of one. `x + conv(x)` is a convolution with one more at its centre."""
-        weight, bias = side_by_side([self.class_position, self.box_position])
-        centre = F.pad(weight.new_ones(1, 1, dtype=wide_type(weight)), [1, 1, 1, 1])
-        return depthwise(x, weight + centre, bias, sizes)[0].unflatten(2, (2, -1))
+        """Makes two streams of one."""
+        stacks = {"both": joined([self.class_position, self.box_position], RESIDUAL)}
+        return depthwise(x, *fold_layers(x, stacks)["both"], sizes)[0].unflatten(2, (2, -1))
 
 
 def _new_stem(channels: int, deformable: bool) -> nn.Module:

@@ -27,12 +27,13 @@ from unihead_ops.ops.channel_attention.call import (
     matrices_shape,
     statistics_shape,
 )
-from unihead_ops.ops.channel_attention.kernels_matmul import (
+from unihead_ops.ops.channel_attention.kernels.matmul import (
     apply_level_matrices,
     partial_grams,
+    scale_rows,
     sum_partial_grams,
 )
-from unihead_ops.ops.channel_attention.kernels_softmax import (
+from unihead_ops.ops.channel_attention.kernels.softmax import (
     KEY_PULLS,
     TEMPERATURE_GRAD,
     channel_softmax,
@@ -136,8 +137,7 @@ def apply_matrices(x: Tensor, matrices: Tensor, sizes: Sequence[int]) -> Tensor:
     """
     row_scales = None
     if x.dtype == torch.float16 and matrices.dtype != x.dtype:
-        row_scales = matrices.abs().amax(-1, keepdim=True).clamp_(min=1e-30).contiguous()
-        matrices = matrices / row_scales
+        matrices, row_scales = _scaled_to_float16(matrices)
     rows, depth = matrices.shape[3:]
     out = x.new_empty(*x.shape[:3], rows)
     _launch_over_tiles(
@@ -153,6 +153,31 @@ def apply_matrices(x: Tensor, matrices: Tensor, sizes: Sequence[int]) -> Tensor:
         DEPTH=depth,
     )
     return out
+
+
+def _scaled_to_float16(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row over its largest magnitude, and those magnitudes."""
+    rows, columns = matrices.shape[3:]
+    is_transposed = not matrices.is_contiguous() and matrices.mT.is_contiguous()
+    scaled = matrices.new_empty(matrices.shape, dtype=torch.float16)
+    scales = matrices.new_empty(matrices.shape[:4])
+    width = block_size(columns)
+    block = block_size(rows, 1, max(8192 // width, 1))
+    launch(
+        scale_rows,
+        scales.numel() // rows * ceil_div(rows, block),
+        matrices.device,
+        matrices=matrices if is_transposed else matrices.contiguous(),
+        scaled=scaled,
+        scales=scales,
+        ROWS=rows,
+        COLUMNS=columns,
+        TRANSPOSED=is_transposed,
+        BLOCK=block,
+        WIDTH=width,
+        num_warps=8,
+    )
+    return scaled, scales
 
 
 def _partial_grams(

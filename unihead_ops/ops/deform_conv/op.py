@@ -74,7 +74,8 @@ def deform_conv_levels(
     dilation: tuple[int, int],
 ) -> Tensor:
     """All levels of a pyramid in one launch. Maps are tokens."""
-    input, weight, bias = autocast(input), autocast(weight), autocast(bias)
+    layout = torch.channels_last if input.is_cuda else None  # As those kernels read it.
+    input, weight, bias = autocast(input), autocast(weight, layout), autocast(bias)
     window = list(stride), list(padding), list(dilation)
     return OPERATOR(Call(input, offset, mask, weight, bias, sizes, *window, False))
 

@@ -18,12 +18,12 @@ from unihead_ops._backends.triton import (
 from unihead_ops._core.levels import level_shapes
 from unihead_ops._core.passes import new_empty
 from unihead_ops.ops.dual_axial_attention.call import BackwardCall, Call, outputs
-from unihead_ops.ops.dual_axial_attention.kernels_attention import (
+from unihead_ops.ops.dual_axial_attention.kernels.attention import (
     dual_axial_backward_keys,
     dual_axial_backward_queries,
     dual_axial_forward,
 )
-from unihead_ops.ops.dual_axial_attention.kernels_cab import dual_axial_backward_values
+from unihead_ops.ops.dual_axial_attention.kernels.cab import dual_axial_backward_values
 from unihead_ops.ops.dual_axial_attention.launch import Gradients, Problem, run_backward
 from unihead_ops.ops.dual_axial_attention.reference import CAB_TAPS
 

@@ -35,7 +35,7 @@ def forward(backend: Backend, call: Call) -> tuple[Tensor, Tensor, Tensor]:
         "depthwise",
         "forward",
         tokens={"input": input},
-        tables=_tables(call),
+        tables=_tables(backend, call),
         outputs={"output": output, "sums": sums, "pivots": pivots},
         **_options(call),
     )
@@ -58,7 +58,7 @@ def forward(backend: Backend, call: Call) -> tuple[Tensor, Tensor, Tensor]:
 def backward(backend: Backend, call: BackwardCall) -> tuple[Tensor, Tensor]:
     grad_output, grad_output_moments, output_moments, input, weight = call[:5]
     width, input = input.shape[2], _side_by_side(input, len(weight))
-    tables, sizes = _tables(call), call.sizes
+    tables, sizes = _tables(backend, call), call.sizes
     grad_conv = grad_output
     if call.gelu:
         grad_conv = new_buffer(input, input.shape)
@@ -98,8 +98,8 @@ def _side_by_side(input: Tensor, channels: int) -> Tensor:
     return copies
 
 
-def _tables(call: Call | BackwardCall) -> Tensors:
-    taps = call.weight.flatten(1).T
+def _tables(backend: Backend, call: Call | BackwardCall) -> Tensors:
+    taps = call.weight if backend.is_gpu else call.weight.flatten(1).T
     norm = {"moments": call.moments, "scale": call.scale, "shift": call.shift}
     return {"weight": taps, "bias": call.bias, **norm}
 

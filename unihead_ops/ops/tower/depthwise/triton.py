@@ -58,7 +58,7 @@ def _launch_tasks(
         weight=weight,
         grid_sizes=(pack_sizes(sizes), opaque(images), opaque(parts)),
         CHANNELS=channels,
-        SIZE=1 if len(weight) == 1 else 3,
+        SIZE=weight.shape[3],
         **arguments,
     )
 
@@ -136,7 +136,8 @@ def _read_link(weight, moments, scale, shift, task, CHANNELS: tl.constexpr, SIZE
     """The taps, and the `gain` and `offset` that normalise the input."""
     taps = ()
     for tap in tl.static_range(SIZE * SIZE):
-        taps += (_row(weight, tap, task, CHANNELS),)
+        pointers = weight + task.channels * (SIZE * SIZE) + tap
+        taps += (tl.load(pointers, task.channels < CHANNELS, 0.0).to(tl.float32),)
     inverse_deviation = _row(moments, task.levels + task.level, task, CHANNELS, 1.0)
     gain = inverse_deviation * _row(scale, 0, task, CHANNELS, 1.0)
     offset = _row(shift, 0, task, CHANNELS) - _row(moments, task.level, task, CHANNELS) * gain

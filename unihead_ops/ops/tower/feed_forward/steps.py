@@ -1,4 +1,4 @@
-"""The block as a norm, two of PyTorch's products and an activation, chunk by chunk."""
+"""The block on a CPU as a norm, two of PyTorch's multiplications and a GELU, chunk by chunk."""
 
 import torch
 from torch import Tensor

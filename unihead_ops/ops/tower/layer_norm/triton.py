@@ -15,8 +15,10 @@ from unihead_ops._backends.triton import block_size, ceil_div, launch, store
 _BLOCK_VALUES = 2048
 
 
-def forward(**arguments: Any) -> None:
-    _launch(_layer_norm_forward, **arguments)
+def forward(total_bias: Tensor | None = None, **arguments: Any) -> None:
+    """`total_bias`, `(streams, channels)`, is added to the stored sum, and not to its norm."""
+    streams = 1 if total_bias is None else len(total_bias)
+    _launch(_layer_norm_forward, total_bias=total_bias, STREAMS=streams, **arguments)
 
 
 def backward(**arguments: Any) -> None:
@@ -24,7 +26,8 @@ def backward(**arguments: Any) -> None:
 
 
 def _launch(kernel: Any, normal: Tensor, **arguments: Any) -> None:
-    row_count, channels = normal.shape
+    channels = normal.shape[-1]
+    row_count = normal.numel() // channels
     block_channels = block_size(channels)
     block_rows = max(_BLOCK_VALUES // block_channels, 1)
     launch(
@@ -53,11 +56,13 @@ def _layer_norm_forward(
     input,
     branch,
     total,
+    total_bias,
     normal,
     inverse_deviation,
     row_count,
     eps,
     centre,
+    STREAMS: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
@@ -66,7 +71,12 @@ def _layer_norm_forward(
     x = tl.load(input + offsets, inside, 0.0).to(tl.float32)
     if branch is not None:
         x += tl.load(branch + offsets, inside, 0.0).to(tl.float32)
-    if total is not None:
+    if total_bias is not None:
+        of_stream = rows[:, None] % STREAMS * CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
+        store(
+            total + offsets, x + tl.load(total_bias + of_stream, inside, 0.0).to(tl.float32), inside
+        )
+    elif total is not None:
         store(total + offsets, x, inside)
     deviation = tl.where(inside, x - tl.sum(x, 1)[:, None] / CHANNELS, 0.0)
     inverse = tl.rsqrt(tl.sum(deviation * deviation, 1) / CHANNELS + eps)

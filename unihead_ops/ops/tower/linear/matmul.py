@@ -16,9 +16,7 @@ _OWN_KERNEL_FROM_ROWS = 48  # Fewer would not repay packing the matrix.
 
 
 def row_chunks(rows: Tensor) -> list[slice]:
-    """At least one run of `rows`. On a CPU, what is computed from a run stays in the cache."""
-    if not rows.is_cpu:
-        return [slice(None)]
+    """At least one run of `rows`. What is computed from a run stays in the cache."""
     return [slice(first, first + CHUNK_ROWS) for first in range(0, len(rows) or 1, CHUNK_ROWS)]
 
 

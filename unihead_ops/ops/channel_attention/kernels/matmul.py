@@ -242,3 +242,26 @@ def _token_pointers(tensor, place, channels, SIZE: tl.constexpr):
     first = tensor.data + image * stride(tensor, 0) + head * stride(tensor, 2)
     pointers = first + tokens[:, None] * stride(tensor, 1) + channels[None, :]
     return pointers, valid[:, None] & (channels < SIZE)[None, :]
+
+
+@triton.jit
+def scale_rows(
+    matrices,
+    scaled,
+    scales,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """Brings float32 rows into float16's range. A program takes some whole rows of one matrix."""
+    matrix = (tl.program_id(0) // tl.cdiv(ROWS, BLOCK)).to(tl.int64)
+    rows = tl.program_id(0) % tl.cdiv(ROWS, BLOCK) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    inside = (rows < ROWS) & (columns < COLUMNS)
+    within = columns * ROWS + rows if TRANSPOSED else rows * COLUMNS + columns
+    values = tl.load(matrices + matrix * (ROWS * COLUMNS) + within, inside, 0.0)
+    largest = tl.maximum(tl.max(tl.abs(values), 1)[:, None], 1e-30)
+    tl.store(scales + matrix * ROWS + rows, largest, rows < ROWS)
+    store(scaled + (matrix * ROWS + rows) * COLUMNS + columns, values / largest, inside)

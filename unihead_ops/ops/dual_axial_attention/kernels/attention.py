@@ -1,6 +1,6 @@
 """Dual-axial attention's Triton kernels: one launch each for both axes, all heads and all levels.
 
-A program owns `OWN` positions of a group, as `kernels_tiles.py` describes, and walks the whole
+A program owns `OWN` positions of a group, as `tiles.py` describes, and walks the whole
 group `STEP` positions at a time. Scores are in base 2 and never leave the registers.
 `logsumexp` and `delta` are contiguous float32 `(B, S, 2, heads)`.
 
@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from unihead_ops._backends.triton import LOG2_E, dot, fast_log2, narrow
-from unihead_ops.ops.dual_axial_attention.kernels_cab import cab_tile
-from unihead_ops.ops.dual_axial_attention.kernels_tiles import (
+from unihead_ops.ops.dual_axial_attention.kernels.cab import cab_tile
+from unihead_ops.ops.dual_axial_attention.kernels.tiles import (
     load_by_head,
     locate,
     statistic_offsets,

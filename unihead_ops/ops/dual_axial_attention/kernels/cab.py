@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from unihead_ops._backends.triton import level_of_tile, reveal, store, stride
-from unihead_ops.ops.dual_axial_attention.kernels_tiles import (
+from unihead_ops.ops.dual_axial_attention.kernels.tiles import (
     cells_at,
     mask_at,
     pointers_at,

@@ -18,7 +18,7 @@ import triton.language as tl
 
 from unihead_ops._backends.triton import LOG2_E, store
 from unihead_ops.ops.channel_attention import reference
-from unihead_ops.ops.channel_attention.kernels_matmul import (
+from unihead_ops.ops.channel_attention.kernels.matmul import (
     chunks_of,
     load_tokens,
     locate_tile,
