@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -64,18 +64,23 @@ def prepare_convolutions(model: nn.Module) -> None:
             continue
         if conv.groups != conv.in_channels:  # Otherwise each call would reorder the weights.
             conv.to(memory_format=torch.channels_last)
-        if conv.stride[1] == 2 and 1 < conv.kernel_size[1] == 2 * int(conv.padding[1]) + 1:
-            conv.register_forward_pre_hook(_widen_single_column)
+        if _halves_width(conv):
+            conv.register_forward_pre_hook(_widen_single_column)  # Pickles hold this name.
 
 
-def _widen_single_column(conv: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+def _halves_width(conv: nn.Conv2d) -> bool:
+    return conv.stride[1] == 2 and 1 < conv.kernel_size[1] == 2 * int(conv.padding[1]) + 1
+
+
+def _widen_single_column(conv: Any, inputs: tuple[Tensor]) -> Tensor | None:
     """Spells out one column of the zero padding, which leaves the result as it was.
 
     On a CPU in bfloat16, PyTorch 2.14 returns uninitialised memory in the weight's gradient of a
     padded convolution of stride 2, if its input is one column wide.
     """
     (x,) = inputs
-    return F.pad(x, (0, 1)) if conv.training and x.is_cpu and x.shape[3] == 1 else None
+    is_at_risk = conv.training and x.is_cpu and x.shape[3] == 1 and _halves_width(conv)
+    return F.pad(x, (0, 1)) if is_at_risk else None
 
 
 def flatten_levels(levels: Sequence[Tensor], width: int) -> Tensor:

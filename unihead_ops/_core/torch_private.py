@@ -78,6 +78,26 @@ def replace_during_onnx_export(name: str, replacement: Callable[..., Any]) -> No
     torch.library.register_torch_dispatch(name, FunctionalTensorMode, dispatch)
 
 
+def onednn_convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    *,
+    relu: bool,
+    add_to: Tensor | None,
+) -> Tensor:
+    """`relu(conv2d(...) + add_to)` in one pass, over any `add_to`. It is Inductor's kernel."""
+    onednn, activation = torch.ops.mkldnn, "relu" if relu else "none"
+    operands = input, weight, bias, padding, stride, dilation, groups
+    if add_to is None:
+        return onednn._convolution_pointwise.default(*operands, activation, [], "")
+    return onednn._convolution_pointwise_.binary(add_to, *operands, "add", 1.0, activation, [], "")
+
+
 def roi_align_gradient(*arguments: Any) -> Tensor:
     """torchvision's public function would have to run its forward pass again."""
     return torch.ops.torchvision._roi_align_backward(*arguments)
@@ -125,6 +145,11 @@ def has_hooks(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or module._backward_hooks
     )
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    before = *module._forward_pre_hooks.values(), *module._backward_pre_hooks.values()
+    return [*before, *module._forward_hooks.values(), *module._backward_hooks.values()]
 
 
 def has_global_hooks() -> bool:
