@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal
 
 import torch
@@ -17,12 +18,14 @@ from unihead_models.parts.inputs import ImageBatch, Objects, Target, constant
 from unihead_models.parts.layers import WIDTH, conv_block, flatten_levels
 from unihead_models.parts.losses import mean_over_processes
 from unihead_models.parts.postprocess import Detections, Limits, best_pairs, gather_boxes
+from unihead_models.parts.transformer.fused import apply_each, stack_of
 from unihead_models.parts.transformer.geometry import TokenLayout, sine_code
 from unihead_models.parts.transformer.layers import (
     LEVELS,
     DecoderLayer,
     EncoderLayer,
     Predictor,
+    corrected,
     logit,
     xavier,
 )
@@ -107,8 +110,9 @@ class TSST(Detector):
         memory = flatten_levels(levels, WIDTH)
         position = layout.position_code(self.level_embed)
         references = layout.on_each_level(layout.centres)
+        run = stack_of(self.encoder, position, None, layout)
         for layer in self.encoder:
-            memory = layer(memory, position, references, memory, layout)
+            memory = run(layer, memory, references)
         return memory, layout
 
     def propose(self, memory: Tensor, layout: TokenLayout) -> SetPredictions:
@@ -124,33 +128,40 @@ class TSST(Detector):
     def decode(self, proposals: Tensor, memory: Tensor, layout: TokenLayout) -> SetPredictions:
         """Every decoder output, for one query on each `(B, N, 4)` proposal."""
         code = sine_code(proposals).flatten(2).to(self.level_embed.dtype)
-        position, class_x = self.query_projection(code).chunk(2, -1)
-        box_x, class_references, box_references = class_x, proposals, proposals
-        logits: list[Tensor] = []
-        boxes: list[Tensor] = []
-
-        def run(layer: nn.Module, x: Tensor, references: Tensor) -> Tensor:
-            return layer(x, position, layout.on_each_level(references), memory, layout)
-
-        def predict() -> Tensor:
-            """Adds an output, and returns the boxes that the next layer starts from."""
-            predictor = self._predictor(len(logits))
-            start = box_references if self.wiring == "paper" else proposals
-            logits.append(predictor.logits(class_x))
-            boxes.append(predictor.boxes(box_x, logit(start)))
-            return boxes[-1].detach() if self.wiring == "paper" else box_references
-
-        for layer in self.shared_decoder:
-            class_x = box_x = run(layer, box_x, box_references)
-            class_references = box_references = predict()
-        for index, layers in enumerate(zip(self.class_decoder, self.box_decoder, strict=True)):
-            class_x = run(layers[0], class_x, class_references)
-            box_x = run(layers[1], box_x, box_references)
-            box_references = predict()
-            if self.wiring == "released":
+        position, x = self.query_projection(code).chunk(2, -1)
+        layers = chain(self.shared_decoder, self.class_decoder, self.box_decoder)
+        run = stack_of(layers, position, memory, layout)
+        class_x = box_x = x
+        references, shared = proposals, len(self.shared_decoder)
+        class_references = box_references = layout.on_each_level(references)
+        class_states, box_states, refined = [], [], []
+        for index, layer in enumerate(chain(self.shared_decoder, self.box_decoder)):
+            if index < shared:
+                class_x = box_x = run(layer, box_x, box_references)
+            else:
+                class_x = run(self.class_decoder[index - shared], class_x, class_references)
+                box_x = run(layer, box_x, box_references)
+            class_states.append(class_x)
+            box_states.append(box_x)
+            if self.wiring == "paper":
+                refined.append(self._predictor(index).boxes(box_x, logit(references)))
+                references = refined[-1].detach()
+            elif shared <= index < shared + len(self.box_decoder) - 1:
                 # The released code counts from 0 again here, and so borrows an earlier predictor.
-                box_references = self._predictor(index).boxes(box_x, logit(box_references)).detach()
-        return SetPredictions(torch.stack(logits), torch.stack(boxes))
+                with torch.no_grad():
+                    references = self._predictor(index - shared).boxes(box_x, logit(references))
+            else:
+                continue
+            box_references = layout.on_each_level(references)
+            if index < shared:
+                class_references = box_references
+
+        predictors = [self._predictor(index) for index in range(len(box_states))]
+        logits = apply_each([x.classifier for x in predictors], class_states).float()
+        if refined:
+            return SetPredictions(logits, torch.stack(refined))
+        corrections = apply_each([x.regressor for x in predictors], box_states)
+        return SetPredictions(logits, corrected(logit(proposals), corrections))
 
     def predict(self, batch: ImageBatch) -> tuple[SetPredictions, SetPredictions]:
         """The predictions of the decoder's queries, and of the encoder's tokens."""
@@ -164,18 +175,13 @@ class TSST(Detector):
     def losses(self, batch: ImageBatch, objects: Objects, targets: Sequence[Target]) -> Losses:
         queries, tokens = self.predict(batch)
         objects = replace(objects, boxes=objects.boxes / batch.extents.repeat(1, 2)[:, None])
-        classless = replace(objects, labels=torch.zeros_like(objects.labels))
         count = constant(sum(objects.counts), batch.extents.device)
         count = mean_over_processes(count).clamp(min=1)
         with full_precision(batch.pixels):
-            decoder = set_losses(queries.logits, queries.boxes, objects)
-            encoder = set_losses(tokens.logits, tokens.boxes, classless)
+            sums = set_losses(queries.logits, queries.boxes, objects, (tokens.logits, tokens.boxes))
         suffixes = [*(f"_{index}" for index in range(len(queries.logits) - 1)), "", "_enc"]
-        losses: Losses = {}
-        for name in decoder:
-            values = torch.cat([decoder[name], encoder[name]]) / count
-            losses |= {name + suffix: x for suffix, x in zip(suffixes, values, strict=True)}
-        return losses
+        names = [name + suffix for name in sums for suffix in suffixes]
+        return dict(zip(names, torch.cat([*sums.values()]) / count, strict=True))
 
     def detections(self, batch: ImageBatch) -> list[Detections]:
         queries, _ = self.predict(batch)

@@ -4,7 +4,6 @@ torchvision's versions index with masks or take one image at a time; these never
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,32 +35,41 @@ def from_centres(centre: Tensor, size: Tensor) -> Tensor:
     return torch.cat([centre - size / 2, centre + size / 2], -1)
 
 
-def columns(boxes: Tensor) -> Sequence[Tensor]:
-    """Each coordinate on its own, since a short last axis would defeat the CPU's vector units."""
-    return boxes.movedim(-1, 0).contiguous().unbind()
+def columns(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Both with coordinates first, since a short last axis would defeat the CPU's vector units."""
+    axes = max(first.ndim, second.ndim)
+    a, b = (x[(None,) * (axes - x.ndim)] if x.ndim < axes else x for x in (first, second))
+    return a.movedim(-1, 0).contiguous(), b.movedim(-1, 0).contiguous()
 
 
-def _overlap_and_union(a: Sequence[Tensor], b: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    width = torch.minimum(a[2], b[2]).sub_(torch.maximum(a[0], b[0])).relu_()
-    height = torch.minimum(a[3], b[3]).sub_(torch.maximum(a[1], b[1])).relu_()
-    overlap = width * height
-    both = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
-    return overlap, both.sub_(overlap).clamp_(min=_TINY_AREA)
+def _sides(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`(2, ...)` sides of each box, and of their intersection, which are negative at a gap."""
+    (low, high), (other_low, other_high) = (x.chunk(2) for x in columns(first, second))
+    common = torch.minimum(high, other_high).sub_(torch.maximum(low, other_low))
+    return high - low, other_high - other_low, common
 
 
-def iou(a: Tensor, b: Tensor) -> Tensor:
+def _product(sides: Tensor) -> Tensor:
+    return torch.mul(*sides.unbind())
+
+
+def _union(a: Tensor, b: Tensor, overlap: Tensor) -> Tensor:
+    return (_product(a) + _product(b)).sub_(overlap).clamp_(min=_TINY_AREA)
+
+
+def iou(first: Tensor, second: Tensor) -> Tensor:
     """Intersection over union."""
-    overlap, union = _overlap_and_union(columns(a), columns(b))
-    return overlap / union
+    a, b, common = _sides(first, second)
+    overlap = _product(common.relu_())
+    return overlap / _union(a, b, overlap)
 
 
 def generalized_iou(first: Tensor, second: Tensor) -> Tensor:
     """IoU, less the share of the two boxes' hull that neither covers."""
-    a, b = columns(first), columns(second)
-    overlap, union = _overlap_and_union(a, b)
-    width = torch.maximum(a[2], b[2]).sub_(torch.minimum(a[0], b[0]))
-    height = torch.maximum(a[3], b[3]).sub_(torch.minimum(a[1], b[1]))
-    hull = (width * height).clamp_(min=_TINY_AREA)
+    a, b, common = _sides(first, second)
+    hull = _product((a + b).sub_(common)).clamp_(min=_TINY_AREA)  # As max + min is the sum.
+    overlap = _product(common.relu_())
+    union = _union(a, b, overlap)
     return overlap / union - (hull - union) / hull
 
 

@@ -69,18 +69,43 @@ class MSDeformAttn(nn.Module):
         Returns:
             `(B, Q, d_model)`.
         """
-        value = self.value_proj(input_flatten)
-        if input_padding_mask is not None:
-            value = value.masked_fill(input_padding_mask[..., None], 0)
-        if reference_points.ndim == 4 and reference_points.shape[2] == 1:
-            reference_points = reference_points.expand(-1, -1, self.n_levels, -1)
-        samples = self.n_levels * self.n_points
-        attended = deform_attn_samples(
-            value.unflatten(-1, (self.n_heads, self.d_model // self.n_heads)),
-            input_spatial_shapes,
-            self.sampling_offsets(query).unflatten(-1, (self.n_heads, samples, 2)),
-            self.attention_weights(query).unflatten(-1, (self.n_heads, samples)),
-            [self.n_points] * self.n_levels,
+        attended = self.attend(
+            self.value_proj(input_flatten),
+            self.sampling_offsets(query),
+            self.attention_weights(query),
             reference_points,
+            input_spatial_shapes,
+            input_padding_mask,
         )
         return self.output_proj(attended)
+
+    def attend(
+        self,
+        value: Tensor,
+        offsets: Tensor,
+        logits: Tensor,
+        references: Tensor,
+        shapes: Shapes,
+        padding: Tensor | None,
+        leading: tuple[int, int] | None = None,
+    ) -> Tensor:
+        """What `forward` does between its projections.
+
+        Given `leading`, which is `(B, Q)`, the three projections are matrices of all images' rows.
+        """
+        of_queries = leading or offsets.shape[:-1]
+        of_pixels = (leading[0], -1) if leading else value.shape[:-1]
+        heads, samples = self.n_heads, self.n_levels * self.n_points
+        value = value.reshape(*of_pixels, heads, self.d_model // heads)
+        if padding is not None:
+            value = value.masked_fill(padding[..., None, None], 0)
+        if references.ndim == 4 and references.shape[2] == 1:
+            references = references.expand(-1, -1, self.n_levels, -1)
+        return deform_attn_samples(
+            value,
+            shapes,
+            offsets.reshape(*of_queries, heads, samples, 2),
+            logits.reshape(*of_queries, heads, samples),
+            [self.n_points] * self.n_levels,
+            references,
+        )

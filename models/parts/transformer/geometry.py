@@ -1,7 +1,7 @@
 """Where each token of a padded pyramid lies, and sine codes for positions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -32,25 +32,40 @@ class TokenLayout:
     def __init__(self, levels: Sequence[Tensor], batch: ImageBatch) -> None:
         self.shapes = [(level.shape[2], level.shape[3]) for level in levels]
         full_height, full_width = batch.pixels.shape[2:]
-        self._axes, unpadded = [], []
-        for height, width in self.shapes:
-            x, columns = _axis_centres(batch.extents[:, :1], full_width, width)
-            y, rows = _axis_centres(batch.extents[:, 1:], full_height, height)
-            self._axes.append((x, y))
-            unpadded.append(torch.cat([columns, rows], -1))
-        full = constant([(width, height) for height, width in self.shapes], batch.extents.device)
-        self.valid_ratios = torch.stack(unpadded, 1) / full
-        self.centres = torch.cat(
-            [torch.cat(_over_cells(x[..., None], y[..., None]), -1) for x, y in self._axes], 1
+        # Each level's columns, then its rows. Launches are few if all axes go in one tensor.
+        self._cells = [cells for height, width in self.shapes for cells in (width, height)]
+        device, (own_width, own_height) = batch.extents.device, batch.extents[:, None].chunk(2, -1)
+        inside = [
+            (torch.arange(full, device=device) < own).float()
+            for full, own in ((full_width, own_width), (full_height, own_height))
+        ]
+        lengths = [
+            F.interpolate(inside[axis % 2], cells).sum(-1) for axis, cells in enumerate(self._cells)
+        ]
+        ratios = torch.cat(lengths, 1) / constant(self._cells, device)
+        self.valid_ratios = ratios.unflatten(1, (-1, 2))
+        self._box_ratios = torch.cat([self.valid_ratios] * 2, -1)[:, None]
+        self._axes = torch.cat(
+            [
+                (torch.arange(cells, device=device) + 0.5) / length
+                for cells, length in zip(self._cells, lengths, strict=True)
+            ],
+            1,
         )
+        levels_xy = self._spread(self._axes[..., None])
+        self.centres = torch.cat([torch.cat(xy, -1).flatten(1, 2) for xy in levels_xy], 1)
         self.padding = (self.centres > 1).any(-1) if batch.maybe_padded else None
+
+    def _spread(self, on_axes: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """For each level, the `(B, H, W, C)` values of each cell's column, and those of its row."""
+        axes = on_axes.split_with_sizes(self._cells, 1)
+        for columns, rows in zip(axes[::2], axes[1::2], strict=True):
+            yield torch.broadcast_tensors(columns[:, None], rows[:, :, None])
 
     def position_code(self, level_embedding: Tensor) -> Tensor:
         """`(B, S, WIDTH)`: the code of each token's row, then column, plus that of its level."""
-        codes = []
-        for (x, y), embedding in zip(self._axes, level_embedding, strict=True):
-            columns, rows = _over_cells(sine_code(x), sine_code(y))
-            codes.append(torch.cat([rows, columns], -1) + embedding)
+        levels = zip(self._spread(sine_code(self._axes)), level_embedding, strict=True)
+        codes = [torch.cat([y, x], -1).flatten(1, 2) + embedding for (x, y), embedding in levels]
         return torch.cat(codes, 1).to(level_embedding.dtype)
 
     def priors(self) -> Tensor:
@@ -63,17 +78,4 @@ class TokenLayout:
 
     def on_each_level(self, references: Tensor) -> Tensor:
         """`(B, N, 2 or 4)` points or boxes over the image, as `(B, N, levels, …)` over each map."""
-        ratios = self.valid_ratios.repeat(1, 1, references.shape[-1] // 2)
-        return references[:, :, None] * ratios[:, None]
-
-
-def _axis_centres(own: Tensor, full: int, cells: int) -> tuple[Tensor, Tensor]:
-    """`(B, cells)` centres over the unpadded length, and that `(B, 1)` length in cells."""
-    inside = (torch.arange(full, device=own.device) < own).float()
-    length = F.interpolate(inside[:, None], cells).sum(-1)
-    return (torch.arange(cells, device=own.device) + 0.5) / length, length
-
-
-def _over_cells(columns: Tensor, rows: Tensor) -> list[Tensor]:
-    """Spreads `(B, W, C)` and `(B, H, C)` over the `(B, H·W, C)` cells."""
-    return [x.flatten(1, 2) for x in torch.broadcast_tensors(columns[:, None], rows[:, :, None])]
+        return references[:, :, None] * self._box_ratios[..., : references.shape[-1]]

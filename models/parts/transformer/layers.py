@@ -24,7 +24,7 @@ def xavier(module: _Module) -> _Module:
     return module
 
 
-class _AddAndNorm(nn.LayerNorm):
+class _AddAndNorm(nn.LayerNorm):  # Pickled detectors hold this name.
     def __init__(self, dropout: float) -> None:
         super().__init__(WIDTH)
         self.dropout = nn.Dropout(dropout)
@@ -92,7 +92,12 @@ class Predictor(nn.Module):
 
     def boxes(self, x: Tensor, start_logits: Tensor) -> Tensor:
         """`(centre, size)` boxes over the image's size, corrected from the logits of others."""
-        return torch.sigmoid(self.regressor(x).float() + start_logits)
+        return corrected(start_logits, self.regressor(x))
+
+
+def corrected(start_logits: Tensor, corrections: Tensor) -> Tensor:
+    """Float32 boxes, from the logits of others and a regressor's output."""
+    return torch.sigmoid(corrections.float() + start_logits)
 
 
 def logit(boxes: Tensor) -> Tensor:
