@@ -41,6 +41,17 @@ class DeformableAttention(nn.Module):
         return self.attention(tokens, reference, tokens, shapes, None)
 
 
+class DCN(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.v3 = unihead_ops.nn.DCNv3(CHANNELS, group=2, offset_scale=1.5, remove_center=True)
+        self.v4 = unihead_ops.nn.DCNv4(CHANNELS, group=2, center_feature_scale=True)
+
+    def forward(self, x):
+        x = x.permute(0, 2, 3, 1)
+        return self.v3(x), self.v4(x.flatten(1, 2), x.shape[1:3])
+
+
 class DualAxialAttention(nn.Module):
     def __init__(self, stripe):
         super().__init__()
@@ -87,6 +98,7 @@ def pyramid(x):
 MODELS = {
     "dcn_v1": (lambda: Convolution(mask=False, bias=True), "DeformConv"),
     "dcn_v2": (lambda: Convolution(mask=True, bias=False), "DeformConv"),
+    "dcn_v3_v4": (DCN, "GridSample"),
     "attention_shape_list": (lambda: DeformableAttention(list), "GridSample"),
     "attention_shape_tensor": (lambda: DeformableAttention(torch.tensor), "GridSample"),
     "dual_axial": (lambda: DualAxialAttention(stripe=1), "Softmax"),
@@ -144,7 +156,9 @@ def test_an_opset_gets_only_the_nodes_that_it_has(name, opset, as_program, tmp_p
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", ["dcn_v2", "attention_shape_list", "dual_axial", "channel"])
+@pytest.mark.parametrize(
+    "name", ["dcn_v2", "dcn_v3_v4", "attention_shape_list", "dual_axial", "channel"]
+)
 def test_onnx_by_the_older_exporter(name, tmp_path):
     model, path = build(name), tmp_path / "model.onnx"
     torch.onnx.export(model, (images(),), path, dynamo=False)

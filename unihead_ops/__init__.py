@@ -5,6 +5,7 @@ from unihead_ops._backends import use_backend
 from unihead_ops._backends.memory import empty_cache
 from unihead_ops.compat import accelerate
 from unihead_ops.ops.channel_attention import channel_attention
+from unihead_ops.ops.dcnv3 import dcnv3
 from unihead_ops.ops.deform_attn import ms_deform_attn
 from unihead_ops.ops.deform_conv import deform_conv2d
 from unihead_ops.ops.dual_axial_attention import dual_axial_attention
@@ -13,6 +14,7 @@ __all__ = [
     "accelerate",
     "channel_attention",
     "compat",
+    "dcnv3",
     "deform_conv2d",
     "dual_axial_attention",
     "empty_cache",

@@ -87,6 +87,16 @@ class Inputs:
             "attention_weights": weights.requires_grad_(),
         }
 
+    def dcnv3(self, shape: Shape, channels: int = 64, group_channels: int = 16) -> Arguments:
+        entries = (self.batch, *shape, 9 * channels // group_channels)
+        origins = torch.zeros(*entries, 2, device=self.device).flatten(3)
+        return {
+            "input": self.normal(self.batch, *shape, channels),
+            "offset": _positions(origins, origins, "local").requires_grad_(),
+            "mask": torch.rand(entries, device=self.device).requires_grad_(),
+            "padding": 1,
+        }
+
     def dual_axial_attention(self, shape: Shape, heads: int = 8, head_size: int = 16) -> Arguments:
         """Views of one projection, as in a DAT block."""
         projection = self.normal(self.batch, *shape, 5, heads, head_size).detach()

@@ -4,41 +4,57 @@
 // and no two tasks add to the same gradient. It takes about 128 samples at a time: first it works
 // out all their corners with vectors over the samples, then it visits the corners with vectors over
 // the channels. With the addresses known beforehand, many cache misses overlap.
+//
+// A window keeps the samples near their query, so the cache needs no such help. A task then takes
+// many heads, each in turn for the same few queries, and so passes over each tensor only once.
+#include <numeric>
+
+#include "cpu/range.h"
 #include "deform_attn/cpu_samples.h"
 
 namespace unihead::cpu {
 namespace {
 
+// The samples that may repay a dense copy of one head's pixels.
+int64_t repaying_samples(const DeformAttnParams& p, const Window& window, int64_t queries) {
+  return window ? 0 : queries * p.weights.size[3];
+}
+
 template <class T>
 class ForwardWorker {
  public:
-  ForwardWorker(const DeformAttnForwardParams& p, int64_t queries)
-      : p_(p), block_(p), values_(p.value, queries * block_.per_query) {}
+  ForwardWorker(const DeformAttnForwardParams& p, const Window& window, int64_t queries)
+      : p_(p), block_(p, window), values_(p.value, repaying_samples(p, window, queries)) {}
 
-  void attend(int64_t image, int64_t head, int64_t begin, int64_t end) {
-    const int64_t head_size = p_.value.size[3];
-    values_.read(image, head);
-    for (int64_t first = begin; first < end; first += block_.max_queries) {
-      const int64_t queries = std::min(block_.max_queries, end - first);
-      block_.place(image, head, first, queries);
-      block_.aim_at(values_);
-      for (int64_t query = 0; query < queries; ++query) {
-        T* output = p_.output.at<T>(image, first + query, head);
-        int64_t channel = 0;
-        for (; channel + 4 * kLanes<T> <= head_size; channel += 4 * kLanes<T>) {
-          sum_samples<4>(query, channel, kLanes<T>, output);
-        }
-        for (; channel + 2 * kLanes<T> <= head_size; channel += 2 * kLanes<T>) {
-          sum_samples<2>(query, channel, kLanes<T>, output);
-        }
-        for_each_vector<T>(head_size - channel, [&](int64_t at, auto lanes) {
-          sum_samples<1>(query, channel + at, lanes, output);
-        });
+  void attend(int64_t image, Range heads, Range queries) {
+    for (int64_t first = queries.begin; first < queries.end; first += block_.max_queries) {
+      for (int64_t head = heads.begin; head < heads.end; ++head) {
+        attend_block(image, head, first, std::min(block_.max_queries, queries.end - first));
       }
     }
   }
 
  private:
+  void attend_block(int64_t image, int64_t head, int64_t first, int64_t queries) {
+    const int64_t head_size = p_.value.size[3];
+    values_.read(image, head);
+    block_.place(image, head, first, queries);
+    block_.aim_at(values_);
+    for (int64_t query = 0; query < queries; ++query) {
+      T* output = p_.output.at<T>(image, first + query, head);
+      int64_t channel = 0;
+      for (; channel + 4 * kLanes<T> <= head_size; channel += 4 * kLanes<T>) {
+        sum_samples<4>(query, channel, kLanes<T>, output);
+      }
+      for (; channel + 2 * kLanes<T> <= head_size; channel += 2 * kLanes<T>) {
+        sum_samples<2>(query, channel, kLanes<T>, output);
+      }
+      for_each_vector<T>(head_size - channel, [&](int64_t at, auto lanes) {
+        sum_samples<1>(query, channel + at, lanes, output);
+      });
+    }
+  }
+
   template <int Vectors>
   UNIHEAD_INLINE void sum_samples(int64_t query, int64_t channel, int lanes, T* output) const {
     // Up to eight sums keep the multiply-adds independent.
@@ -73,43 +89,25 @@ struct BackwardParams : DeformAttnBackwardParams {
 template <class T>
 class BackwardWorker {
  public:
-  explicit BackwardWorker(const BackwardParams& p)
+  BackwardWorker(const BackwardParams& p, const Window& window)
       : p_(p),
         head_size_(p.value.size[3]),
         queries_(p.weights.size[1]),
         wants_slopes_(p.grad_locations || p.grad_weights),
-        block_(p),
-        values_(p.value, wants_slopes_ ? queries_ * block_.per_query : 0),
-        grad_values_(p.grad_value, queries_ * block_.per_query),
+        block_(p, window),
+        values_(p.value, wants_slopes_ ? repaying_samples(p, window, queries_) : 0),
+        grad_values_(p.grad_value, repaying_samples(p, window, queries_)),
         dots_(block_.capacity),
         grad_y_(block_.capacity),
         grad_x_(block_.capacity),
         grad_weight_(block_.capacity) {}
 
-  void differentiate(int64_t image, int64_t head) {
-    if (wants_slopes_) values_.read(image, head);
-    if (p_.grad_value) grad_values_.clear(image, head);
+  // There are several heads only with a window, where nothing is copied.
+  void differentiate(int64_t image, Range heads) {
+    if (p_.grad_value) grad_values_.clear(image, heads.begin);
     for (int64_t first = 0; first < queries_; first += block_.max_queries) {
-      const int64_t queries = std::min(block_.max_queries, queries_ - first);
-      const auto for_each_query = [&](auto body) {
-        for (int64_t query = 0; query < queries; ++query)
-          body(first + query, query * block_.per_query);
-      };
-      block_.place(image, head, first, queries);
-      if (p_.grad_value) {
-        block_.aim_at(grad_values_);
-        for_each_query([&](int64_t query, int64_t sample) {
-          spread(p_.grad_output.at<T>(image, query, head), sample);
-        });
-      }
-      if (wants_slopes_) {
-        block_.aim_at(values_);
-        for_each_query([&](int64_t query, int64_t sample) {
-          dot(p_.grad_output.at<T>(image, query, head), sample);
-        });
-        find_slopes();
-        for_each_query(
-            [&](int64_t query, int64_t sample) { write_slopes(image, query, head, sample); });
+      for (int64_t head = heads.begin; head < heads.end; ++head) {
+        differentiate_block(image, head, first, std::min(block_.max_queries, queries_ - first));
       }
     }
     if (p_.grad_value) grad_values_.write_back();
@@ -119,6 +117,31 @@ class BackwardWorker {
   struct Dots {
     T corner[kCorners];
   };
+
+  void differentiate_block(int64_t image, int64_t head, int64_t first, int64_t queries) {
+    const auto for_each_query = [&](auto body) {
+      for (int64_t query = 0; query < queries; ++query)
+        body(first + query, query * block_.per_query);
+    };
+    block_.place(image, head, first, queries);
+    if (p_.grad_value) {
+      grad_values_.select(image, head);
+      block_.aim_at(grad_values_);
+      for_each_query([&](int64_t query, int64_t sample) {
+        spread(p_.grad_output.at<T>(image, query, head), sample);
+      });
+    }
+    if (wants_slopes_) {
+      values_.read(image, head);
+      block_.aim_at(values_);
+      for_each_query([&](int64_t query, int64_t sample) {
+        dot(p_.grad_output.at<T>(image, query, head), sample);
+      });
+      find_slopes();
+      for_each_query(
+          [&](int64_t query, int64_t sample) { write_slopes(image, query, head, sample); });
+    }
+  }
 
   // Adds one query's incoming gradient to its corners.
   void spread(const T* gradient, int64_t first) const {
@@ -193,26 +216,30 @@ class BackwardWorker {
   Scratch<T> grad_y_, grad_x_, grad_weight_;
 };
 
-void forward(const DeformAttnForwardParams& p, const Context& context) {
+void forward(const DeformAttnForwardParams& p, const Window& window, const Context& context) {
   const int64_t heads = p.value.size[2], queries = p.weights.size[1];
   // The forward pass adds to nothing shared, so spare threads can split a head's queries.
-  const int64_t parts = ceil_div(int64_t{context.threads}, p.value.size[0] * heads);
+  const int64_t head_parts = window ? 1 : heads;
+  const int64_t parts = ceil_div(int64_t{context.threads}, p.value.size[0] * head_parts);
   const int64_t part_queries = ceil_div(queries, parts);
   with_real_type(p.value.dtype, [&]<class T>(T) {
-    parallel_workers(context, p.value.size[0] * heads * parts, [&] {
-      return [&, worker = ForwardWorker<T>(p, part_queries)](int64_t task) mutable {
-        const int64_t begin = task % parts * part_queries;
-        worker.attend(task / parts / heads, task / parts % heads, begin,
-                      std::min(queries, begin + part_queries));
+    parallel_workers(context, p.value.size[0] * head_parts * parts, [&] {
+      return [&, worker = ForwardWorker<T>(p, window, part_queries)](int64_t task) mutable {
+        worker.attend(task / parts / head_parts,
+                      Range::share(task / parts % head_parts, head_parts, heads),
+                      Range::share(task % parts, parts, queries));
       };
     });
   });
 }
 
-void backward(const BackwardParams& p, const Context& context) {
+void backward(const BackwardParams& p, const Window& window, const Context& context) {
   const int64_t heads = p.value.size[2];
+  // The fewest parts that give every thread as many tasks as any other.
+  const int64_t even_parts = context.threads / std::gcd<int64_t>(context.threads, p.value.size[0]);
+  const int64_t parts = window ? std::min(heads, even_parts) : heads;
   with_real_type(p.value.dtype, [&]<class T>(T) {
-    const int64_t samples = p.weights.size[1] * p.weights.size[3];
+    const int64_t samples = repaying_samples(p, window, p.weights.size[1]);
     if (p.grad_value && !HeadPixels<T>::copies(p.grad_value, samples)) {
       constexpr int64_t kPiece = 1 << 16;  // Head by head, threads would share cache lines.
       const int64_t count = p.value.size[0] * p.value.size[1] * heads * p.value.size[3];
@@ -221,16 +248,18 @@ void backward(const BackwardParams& p, const Context& context) {
                     T(0));
       });
     }
-    parallel_workers(context, p.value.size[0] * heads, [&] {
-      return [&, worker = BackwardWorker<T>(p)](int64_t task) mutable {
-        worker.differentiate(task / heads, task % heads);
+    parallel_workers(context, p.value.size[0] * parts, [&] {
+      return [&, worker = BackwardWorker<T>(p, window)](int64_t task) mutable {
+        worker.differentiate(task / parts, Range::share(task % parts, parts, heads));
       };
     });
   });
 }
 
-const Kernel kForward("deform_attn_forward", forward);
-const Kernel kBackward("deform_attn_backward", backward);
+const AttentionKernels<DeformAttnForwardParams, forward> kForward("deform_attn_forward",
+                                                                  "dcnv3_forward");
+const AttentionKernels<BackwardParams, backward> kBackward("deform_attn_backward",
+                                                           "dcnv3_backward");
 
 }  // namespace
 }  // namespace unihead::cpu

@@ -53,11 +53,12 @@ class HeadPixels {
   // Stands in for a corner off the map: zeros to read, or a place for what is added to be lost.
   T* off_map() { return off_map_.data(); }
 
- private:
+  // Returns whether that is a change. It leaves a copy as it is.
   bool select(int64_t image, int64_t head) {
     return std::exchange(home_, tensor_.at<T>(image, 0, head)) != tensor_.at<T>(image, 0, head);
   }
 
+ private:
   const Tensor<4>& tensor_;
   const int64_t pixels_, head_size_;
   const bool copies_;
@@ -75,7 +76,7 @@ class SampleBlock {
   using Ints = IntVec<T>;
   using Int = Lane<Ints>;
 
-  explicit SampleBlock(const DeformAttnParams& p)
+  SampleBlock(const DeformAttnParams& p, const Window& window)
       : per_query(p.weights.size[3]),
         max_queries(std::max<int64_t>(1, 128 / per_query)),
         capacity(round_up(max_queries * per_query, kLanes<T>)),
@@ -84,6 +85,7 @@ class SampleBlock {
         scale_x(capacity),
         bilinear(capacity / kLanes<T>),
         p_(p),
+        window_(window),
         y_(capacity),
         x_(capacity),
         corners_(kCorners * capacity),
@@ -97,6 +99,7 @@ class SampleBlock {
       }
     }
     height_.resize(capacity), width_.resize(capacity), start_.resize(capacity);
+    if (window) list_taps();
   }
 
   // Works out the samples of `queries` queries from `first_query` on.
@@ -108,7 +111,9 @@ class SampleBlock {
         prefetch_run(locations + max_queries * p_.locations.stride[1], 2 * per_query);
         prefetch_run(weights + max_queries * p_.weights.stride[1], per_query);
       }
-      if (p_.reference) {
+      if (window_) {
+        collect_taps(first_query + query, locations, weights, query * per_query);
+      } else if (p_.reference) {
         place_around_reference(image, first_query + query, locations, query * per_query);
         softmax(weights, &weight[query * per_query]);
       } else {
@@ -116,6 +121,7 @@ class SampleBlock {
       }
     }
     count = queries * per_query;
+    if (window_) place_taps();
     for (int64_t at = 0; at < count; at += kLanes<T>) {
       const Bilinear<Vec<T>, Ints> samples(load(&y_[at]), load(&x_[at]), load(&height_[at]),
                                            load(&width_[at]));
@@ -194,6 +200,42 @@ class SampleBlock {
     }
   }
 
+  void list_taps() {
+    const T scale = static_cast<T>(window_.offset_scale);
+    std::fill(scale_x.begin(), scale_x.end(), scale);
+    std::fill(scale_y.begin(), scale_y.end(), scale);
+    offsets_.resize(2 * capacity);
+    for (int64_t sample = 0; sample < capacity; ++sample) {
+      const Window::Point reach = window_.reach(static_cast<int>(sample % per_query));
+      reach_x_.push_back(Placement<T>::in_window(0, reach.x, scale).origin);
+      reach_y_.push_back(Placement<T>::in_window(0, reach.y, scale).origin);
+    }
+  }
+
+  // Nine taps fill vectors badly, so they are only copied here, and placed a block at a time.
+  void collect_taps(int64_t query, const T* offsets, const T* weights, int64_t first) {
+    const int pixel = static_cast<int>(query), width = window_.output_width;
+    const Window::Point centre = window_.centre(pixel / width, pixel % width);
+    for_each_vector<T>(2 * per_query, [&](int64_t at, auto lanes) {
+      store(&offsets_[2 * first + at], load(offsets + at, lanes), lanes);
+    });
+    for_each_vector<T>(per_query, [&](int64_t at, auto lanes) {
+      store(&weight[first + at], load(weights + at, lanes), lanes);
+      store(&x_[first + at], Vec<T>{} + static_cast<T>(centre.x), lanes);
+      store(&y_[first + at], Vec<T>{} + static_cast<T>(centre.y), lanes);
+    });
+  }
+
+  void place_taps() {
+    const T scale = static_cast<T>(window_.offset_scale);
+    const int64_t samples = round_up(count, kLanes<T>);
+#pragma omp simd
+    for (int64_t i = 0; i < samples; ++i) {
+      x_[i] = Placement<T>{x_[i] + reach_x_[i], scale}.position(offsets_[2 * i]);
+      y_[i] = Placement<T>{y_[i] + reach_y_[i], scale}.position(offsets_[2 * i + 1]);
+    }
+  }
+
   void softmax(const T* logits, T* weights) const {
     T largest = logits[0], total = 0;
     for (int64_t sample = 1; sample < per_query; ++sample) largest = max(largest, logits[sample]);
@@ -207,10 +249,12 @@ class SampleBlock {
   }
 
   const DeformAttnParams& p_;
+  const Window& window_;
   DeformAttnParams::Level levels_[kMaxLevels];
   std::vector<Int> height_, width_;
   std::vector<int64_t> start_;
   std::vector<T> y_, x_;
+  std::vector<T> offsets_, reach_y_, reach_x_;  // With a window. The reach is scaled.
   Scratch<T*> corners_;
   Scratch<T> shares_;
 };

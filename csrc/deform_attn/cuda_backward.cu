@@ -31,6 +31,7 @@ struct BackwardParams {
 };
 
 struct Backward : BackwardParams {
+  Window window;
   SampleSort<Record> sort;
   QueryGrid grid;
   int scatter_team_size;
@@ -100,7 +101,7 @@ __global__ void __launch_bounds__(kMaxQueryThreads, 1)
   const Team team(backward.grid.team_size);
   const LevelTable& table = LevelTable::load(attn);
   const Query query(attn, backward.grid, table, team);
-  const Samples<Coordinate, kFused> samples(attn, table, query, team);
+  const Samples<Coordinate, kFused> samples(attn, backward.window, table, query, team);
   using GradWeight = std::conditional_t<kFused, float, Coordinate>;
   const auto grad_locations = query.pairs_of<Coordinate>(attn.grad_locations);
   const auto grad_weights = query.entries_of<GradWeight>(attn.grad_weights);
@@ -147,7 +148,7 @@ __global__ void __launch_bounds__(kMaxQueryThreads)
   const Team team(backward.grid.team_size);
   const LevelTable& table = LevelTable::load(backward.attn);
   const Query query(backward.attn, backward.grid, table, team);
-  const Samples<Coordinate, kFused> samples(backward.attn, table, query, team);
+  const Samples<Coordinate, kFused> samples(backward.attn, backward.window, table, query, team);
   for (int sample = team.lane; sample < samples.count && query.exists; sample += team.size) {
     const AttnSample own = samples.locate(sample);
     const uint32_t source = static_cast<uint32_t>(query.index) * kMaxLevels + own.level;
@@ -237,12 +238,12 @@ void scatter(Backward backward, bool wide, const Context& context) {
   });
 }
 
-void backward(const BackwardParams& params, const Context& context) {
+void backward(const BackwardParams& params, const Window& window, const Context& context) {
   const DeformAttnBackwardParams& attn = params.attn;
   const auto [batch, queries, heads, samples] = attn.weights.size;
   const bool wide = has_wide_rows(attn.value) && has_wide_rows(attn.grad_output);
   require(params.workspace || !params.sums.is_fixed(), "fixed-point sums need the sort");
-  Backward backward = {params};
+  Backward backward = {params, window};
   if (params.workspace) {
     require(queries <= 1 << 28, "an image may have at most 2^28 queries");
     backward.sort = SampleSort<Record>::in(params.workspace, batch * heads, attn.value.size[1],
@@ -256,7 +257,8 @@ void backward(const BackwardParams& params, const Context& context) {
   if (params.workspace) scatter(backward, wide, context);
 }
 
-const Kernel kBackward("deform_attn_backward", backward);
+const AttentionKernels<BackwardParams, backward> kBackward("deform_attn_backward",
+                                                           "dcnv3_backward");
 
 }  // namespace
 }  // namespace unihead::gpu

@@ -15,6 +15,7 @@ struct ForwardParams {
 
 struct Forward {
   DeformAttnForwardParams attn;
+  Window window;
   QueryGrid grid;
 };
 
@@ -28,7 +29,7 @@ __global__ void __launch_bounds__(kMaxQueryThreads, kInFlight == 1 ? 2 : 1)
   const Team team(forward.grid.team_size);
   const LevelTable& table = LevelTable::load(attn);
   const Query query(attn, forward.grid, table, team);
-  const Samples<Coordinate, kFused> samples(attn, table, query, team);
+  const Samples<Coordinate, kFused> samples(attn, forward.window, table, query, team);
   const int head_size = static_cast<int>(attn.value.size[3]);
 
   for (int pass = 0; pass < head_size; pass += team.size * Chunk::kSize) {
@@ -58,7 +59,7 @@ __global__ void __launch_bounds__(kMaxQueryThreads, kInFlight == 1 ? 2 : 1)
   }
 }
 
-void forward(const ForwardParams& params, const Context& context) {
+void forward(const ForwardParams& params, const Window& window, const Context& context) {
   const DeformAttnForwardParams& attn = params.attn;
   const bool wide = has_wide_rows(attn.value) && has_wide_rows(attn.output);
   with_chunk(attn.value.dtype, wide, [&]<class Chunk>() {
@@ -68,12 +69,12 @@ void forward(const ForwardParams& params, const Context& context) {
       constexpr int kShallow = Chunk::kSize == 1 ? kMinTeam : 1;
       launch(params.deep_prefetch ? attn_forward_kernel<Chunk, Coordinate, kFused, kMinTeam>
                                   : attn_forward_kernel<Chunk, Coordinate, kFused, kShallow>,
-             grid.grid(attn), Forward{attn, grid}, context);
+             grid.grid(attn), Forward{attn, window, grid}, context);
     });
   });
 }
 
-const Kernel kForward("deform_attn_forward", forward);
+const AttentionKernels<ForwardParams, forward> kForward("deform_attn_forward", "dcnv3_forward");
 
 }  // namespace
 }  // namespace unihead::gpu

@@ -160,9 +160,11 @@ class Samples {
  public:
   const int count;
 
-  __device__ __forceinline__ Samples(const DeformAttnParams& attn, const LevelTable& table,
-                                     const Query& query, const Team& team)
+  __device__ __forceinline__ Samples(const DeformAttnParams& attn, const Window& window,
+                                     const LevelTable& table, const Query& query, const Team& team)
       : count(static_cast<int>(attn.weights.size[3])),
+        window_(window),
+        query_(query.index),
         table_(table),
         points_(attn.points),
         locations_(query.pairs_of<Coordinate>(attn.locations)),
@@ -192,6 +194,13 @@ class Samples {
         across = Placement<float>::around_box(level.width, centre.x, side.x, level.points);
         down = Placement<float>::around_box(level.height, centre.y, side.y, level.points);
       }
+    } else if (window_) {
+      const int width = window_.output_width;
+      const Window::Point centre = window_.centre(query_ / width, query_ % width);
+      const Window::Point reach = window_.reach(sample);
+      const float scale = static_cast<float>(window_.offset_scale);
+      across = Placement<float>::in_window(centre.x, reach.x, scale);
+      down = Placement<float>::in_window(centre.y, reach.y, scale);
     }
     const float x = across.position(location.x), y = down.position(location.y);
     const Bilinear<float> position(y, x, level.height, level.width);
@@ -226,6 +235,8 @@ class Samples {
     normaliser_ = 1 / team.sum(total);
   }
 
+  const Window& window_;
+  const int query_;
   const LevelTable& table_;
   const PerLevel& points_;
   const Axis<Pair<Coordinate>> locations_;

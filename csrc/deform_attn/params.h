@@ -4,10 +4,12 @@
 // one of two forms. Without `reference`, `locations` are (x, y) in [0, 1] and `weights` are final.
 // With it, `locations` are offsets from the reference, `weights` are logits that the kernel puts
 // through a softmax over the samples, and the gradients are those of the offsets and logits.
+// DCNv3 runs on the same kernels, with its own places for the samples: see window.h.
 #pragma once
 
 #include "common/bilinear.h"
 #include "common/kernel.h"
+#include "deform_attn/window.h"
 
 namespace unihead {
 
@@ -78,6 +80,10 @@ struct Placement {
 
   UNIHEAD_INLINE static Placement around_box(int size, Real centre, Real side, int points) {
     return {centre * size - Real(0.5), side * size / (2 * points)};
+  }
+
+  UNIHEAD_INLINE static Placement in_window(int centre, int reach, Real offset_scale) {
+    return {Real(centre) + Real(reach) * offset_scale, offset_scale};
   }
 
   UNIHEAD_INLINE Real position(Real entry) const { return origin + scale * entry; }

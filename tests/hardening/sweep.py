@@ -16,7 +16,7 @@ import torch
 from tests.emulator import EmulatedBackend, import_kernels
 from tests.emulator.launches import launch_with_table
 from tests.ops import test_tower_operators as steps
-from tests.ops.cases import channel_attention, deform_attn, deform_conv, dual_axial_attention
+from tests.ops.cases import channel_attention, dcnv3, deform_attn, deform_conv, dual_axial_attention
 from tests.ops.compare import assert_same, convert, incoming_gradient, is_float, run
 from tests.ops.test_survival_autograd import deterministic
 from tests.ops.test_survival_inputs import LAYOUTS
@@ -100,6 +100,23 @@ def attention_arguments(draw):
 
 def attention(draw):
     check(draw, deform_attn.CASE, attention_arguments(draw), coordinates="sampling_locations")
+
+
+def dcnv3_window(draw):
+    kernel = draw.randint(1, 5), draw.randint(1, 3)
+    made = dcnv3.make(
+        draw.randint(0, 2),
+        draw.randint(1, 6) + 2 * (kernel[0] - 1),
+        draw.randint(1, 9) + 2 * (kernel[1] - 1),
+        *small_heads(draw),
+        kernel_size=kernel,
+        stride=(draw.randint(1, 3), draw.randint(1, 2)),
+        padding=(draw.randint(0, 2), draw.randint(0, 2)),
+        dilation=(draw.randint(1, 2), draw.randint(1, 2)),
+        offset_scale=draw.choice([1.0, 2.0]),
+        remove_center=kernel == (3, 3),
+    )
+    check(draw, dcnv3.CASE, made, coordinates="offset")
 
 
 def unchecked_level_table(draw, backend):
@@ -215,7 +232,7 @@ def in_any_layout(draw, tensor):
 def run_case(seed, cpu_modules):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    kinds = [convolution, attention, None] * 3 + [registered_example] * 2
+    kinds = [convolution, attention, None] * 3 + [dcnv3_window, registered_example] * 2
     if seed % 2:
         card = {"capability": draw.choice([75, 80, 90]), "multiprocessors": draw.choice([1, 132])}
         backend = EmulatedBackend(**card, reverse=draw.random() < 0.5)

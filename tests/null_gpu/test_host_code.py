@@ -23,6 +23,7 @@ GPU = torch.device("cuda")
 # A part of the name of a kernel of each operator's forward pass, and of its backward pass.
 CUDA_KERNELS = {
     "deform_conv2d": ("conv_", "conv_sweep_kernel"),
+    "dcnv3": ("attn_forward_kernel", "attn_backward_kernel"),
     "ms_deform_attn": ("attn_forward_kernel", "attn_backward_kernel"),
 }
 TRITON_KERNELS = {

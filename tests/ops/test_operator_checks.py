@@ -38,6 +38,20 @@ def deform_attn():
     }
 
 
+def dcnv3():
+    return {
+        "input": randn(2, 4, 5, 8),
+        "offset": randn(2, 4, 5, 36),
+        "mask": randn(2, 4, 5, 18),
+        "kernel_size": [3, 3],
+        "stride": [1, 1],
+        "padding": [1, 1],
+        "dilation": [1, 1],
+        "offset_scale": 1.0,
+        "remove_center": False,
+    }
+
+
 def dual_axial_attention():
     return {
         "q": randn(2, TOKENS, 2, 3, 8),
@@ -117,10 +131,11 @@ ON_LEVELS = [
     level_linear,
     level_outer,
 ]
-EXAMPLES = [*ON_LEVELS, attention_matrices, feed_forward, layer_norm, linear]
+EXAMPLES = [*ON_LEVELS, dcnv3, attention_matrices, feed_forward, layer_norm, linear]
 # The axes whose size no other argument gives.
 FREE_AXES = {
     attention_matrices: {("gram", 0), ("temperature", 1)},
+    dcnv3: {("input", 3)},
     deform_attn: {("value", 3)},
     depthwise: {("input", 0)},
     level_linear: {("matrices", 2)},
@@ -218,6 +233,12 @@ def test_sizes_must_describe_the_tokens(example, sizes):
         (deform_attn, {"shapes": torch.tensor([[4, 5], [2, 3]])}, "nothing if shapes is given"),
         (deform_attn, {"shapes": torch.tensor(SIZES), "sizes": []}, "spatial_shapes has shape"),
         (deform_attn, {"starts": torch.tensor([0])}, "level_start_index has shape"),
+        (dcnv3, {"stride": [0, 1]}, "stride is"),
+        (dcnv3, {"padding": [0, 1]}, "mask has shape"),
+        (dcnv3, {"padding": [2**31, 1], "stride": [2**31, 1]}, "at most 16,777,216 pixels"),
+        (dcnv3, {"input": randn(2, 4, 5, 9)}, "divides the input's 9 channels"),
+        (dcnv3, {"kernel_size": [3, 5], "remove_center": True}, "an odd square"),
+        (dcnv3, {"kernel_size": [1, 1], "remove_center": True}, "an odd square"),
         (dual_axial_attention, {"v": None}, "v is a NoneType"),
         (dual_axial_attention, {"k": None, "v": None}, r"qkv has shape .* 5, heads"),
         (dual_axial_attention, {"stripe": 0}, "stripe is 0"),

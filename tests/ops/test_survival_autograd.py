@@ -94,7 +94,7 @@ def test_forward_mode_is_right_or_refused(case):
         with torch.no_grad(), forward_ad.dual_level():
             tangent = forward_ad.unpack_dual(function(forward_ad.make_dual(features, step))).tangent
     except NotImplementedError:  # PyTorch's own error, for an eager form that it cannot do.
-        assert case.name == "ms_deform_attn"
+        assert case.name in ("dcnv3", "ms_deform_attn")
     else:
         assert_same({"tangent": tangent}, {"tangent": expected})
 
@@ -113,6 +113,8 @@ def test_flops_are_counted(case, device):
     forward, backward = flops(case.function)
     if case.name == "ms_deform_attn":  # PyTorch does not count grid_sample.
         assert forward == 2 * (2 * 35 * 2) * 8 * 4 * 32
+    elif case.name == "dcnv3":
+        assert forward == 2 * (2 * 35 * 2) * 9 * 4 * 16
     else:
         assert forward == flops(case.reference)[0]
     assert backward == 2 * forward

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ops.cases import CASES, deform_attn, deform_conv
+from tests.ops.cases import CASES, dcnv3, deform_attn, deform_conv
 from tests.ops.compare import (
     FEATURE_TYPES,
     assert_accurate,
@@ -66,7 +66,8 @@ def test_positions_stay_precise_beside_bfloat16(device_backend, form):
     """Past 256, bfloat16 cannot tell one pixel from the next."""
     convolution = deform_conv.make(1, 1, 600, channels=8, out_channels=8)
     attention = deform_attn.make(1, 1, 600, heads=1, head_size=8, queries=50)
-    for case, made in [(deform_conv.CASE, convolution), (deform_attn.CASE, attention)]:
+    examples = [(deform_conv.CASE, convolution), (deform_attn.CASE, attention)]
+    for case, made in [*examples, (dcnv3.CASE, dcnv3.make(1, 1, 600))]:
         with use_backend(form), torch.autocast(device_backend.device.type, torch.bfloat16):
             output = case.function(**convert(made, device_backend.device))
         assert_same({"output": output}, {"output": case.reference(**made)}, 0.02)
@@ -175,8 +176,10 @@ def test_no_queries(device_backend):
             )
             for axis in (0, 1)
         ),
+        (dcnv3.CASE, "offset", (1, 2, 3, 8), (1, 2, 3, slice(16)), ("mask", (1, 2, 3, 4))),
+        (dcnv3.CASE, "offset", (1, 2, 3, 9), (1, 2, 3, slice(16)), ("mask", (1, 2, 3, 4))),
     ],
-    ids=["conv-y", "conv-x", "attn-x", "attn-y"],
+    ids=["conv-y", "conv-x", "attn-x", "attn-y", "dcnv3-x", "dcnv3-y"],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_wild_coordinates(backend, case, name, coordinate, outputs, its_weight, dtype):

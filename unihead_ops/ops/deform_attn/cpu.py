@@ -1,4 +1,7 @@
-"""Prepares the tensors for the CPU kernels, and launches them."""
+"""Prepares the tensors for the CPU kernels, and launches them.
+
+DCNv3 uses the same code, with its own `kernel` and the fields of its `window`.
+"""
 
 from typing import Any
 
@@ -12,20 +15,25 @@ from unihead_ops.ops.deform_attn.call import BackwardCall, Call, outputs
 from unihead_ops.ops.deform_attn.table import LevelTable
 
 
-def forward(backend: Backend, call: Call) -> Tensor:
+def forward(
+    backend: Backend, call: Call, kernel: str = "deform_attn_forward", **window: Any
+) -> Tensor:
     output = outputs(call, new_result)
     with widened(output.unflatten(2, call.value.shape[2:])) as wide:
-        backend.launch("deform_attn_forward", **_fields(call), output=wide)
+        backend.launch(kernel, **_fields(call), **window, output=wide)
     return output
 
 
-def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
+def backward(
+    backend: Backend, call: BackwardCall, kernel: str = "deform_attn_backward", **window: Any
+) -> list[Tensor]:
     inputs, real = (call.value, call.locations, call.weights), wide_type(call.value)
     gradients = new_gradients(inputs, call.needs, real)
     grad_value, grad_locations, grad_weights = gradients
     backend.launch(
-        "deform_attn_backward",
+        kernel,
         **_fields(call),
+        **window,
         grad_output=dense_rows(call.grad_output.unflatten(2, call.value.shape[2:]), real),
         grad_value=grad_value,
         grad_locations=grad_locations,

@@ -1,4 +1,7 @@
-"""Prepares the tensors for the CUDA kernels, and launches them."""
+"""Prepares the tensors for the CUDA kernels, and launches them.
+
+DCNv3 uses the same code, with its own `kernel` and the fields of its `window`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -66,22 +69,27 @@ def _inputs(backend: Backend, call: Call | BackwardCall) -> dict[str, Any]:
     }
 
 
-def forward(backend: Backend, call: Call) -> Tensor:
+def forward(
+    backend: Backend, call: Call, kernel: str = "deform_attn_forward", **window: Any
+) -> Tensor:
     output = outputs(call, new_empty)
     by_head = output.view(*output.shape[:2], *call.value.shape[2:])
     block = _block_for(backend, by_head)
     backend.launch(
-        "deform_attn_forward",
+        kernel,
         output=by_head,
         **_inputs(backend, call),
         **LevelTable.of(call)._asdict(),
+        **window,
         threads=block.threads,
         deep_prefetch=block.deep_prefetch,
     )
     return output
 
 
-def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
+def backward(
+    backend: Backend, call: BackwardCall, kernel: str = "deform_attn_backward", **window: Any
+) -> list[Tensor]:
     needs_value, needs_locations, needs_weights = call.needs
     value, reference, table = call.value, call.reference, LevelTable.of(call)
     grad_output = call.grad_output.unflatten(2, value.shape[2:])
@@ -118,9 +126,10 @@ def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
             for name, tensor in batched.items()
         }
         backend.launch(
-            "deform_attn_backward",
+            kernel,
             **part,
             **table._asdict(),
+            **window,
             range=sums.range,
             workspace=workspace,
             threads=threads,
