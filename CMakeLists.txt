@@ -16,10 +16,6 @@ option(UNIHEAD_CUDA "Build the CUDA kernels if there is a toolkit" ON)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
-find_package(OpenMP COMPONENTS CXX)
-if(NOT OpenMP_CXX_FOUND)
-  message(WARNING "OpenMP was not found, so the CPU kernels will use one thread.")
-endif()
 
 include_directories(csrc)
 
@@ -71,10 +67,7 @@ function(add_cpu_kernels target)
   # Nothing reads errno or the floating-point flags, and keeping them would stop vectorisation.
   # Infinities and NaN keep their meaning.
   target_compile_options(${target} PRIVATE
-    -Wall -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})
-  if(OpenMP_CXX_FOUND)
-    target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
-  endif()
+    -Wall -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp-simd ${ARGN})
 endfunction()
 
 add_cpu_kernels(baseline)

@@ -4,10 +4,12 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
+#include <stdexcept>
 #include <utility>
 
 #include "bindings/dlpack.h"
 #include "common/kernel.h"
+#include "common/threads.h"
 
 namespace py = pybind11;
 
@@ -17,6 +19,19 @@ namespace {
 // Set as the module loads. PyTorch keeps both for the life of the process.
 PyTypeObject* tensor_type;
 const dlpack::ExchangeApi* exchange_api;
+int32_t (*torch_parallel_for)(int64_t first, int64_t last, int64_t grain, ThreadBody, void* state);
+
+// A function of torch/csrc/stable/c/shim.h, from the library that PyTorch has already loaded.
+uintptr_t stable_function(const char* name) {
+#ifdef _WIN32
+  const py::str library("torch_cpu.dll");
+#else  // The search goes on through the libraries that this one needs.
+  const py::object library = py::module_::import("torch._C").attr("__file__");
+#endif
+  const py::module_ ctypes = py::module_::import("ctypes");
+  const py::object function = ctypes.attr("CDLL")(library).attr(name);
+  return ctypes.attr("cast")(function, ctypes.attr("c_void_p")).attr("value").cast<uintptr_t>();
+}
 
 void find_torch() {
   const py::object type = py::module_::import("torch").attr("Tensor");
@@ -29,6 +44,8 @@ void find_torch() {
     exchange_api = exchange_api->previous;
   }
   if (!exchange_api) throw py::import_error("this PyTorch does not offer version 1 of DLPack");
+  torch_parallel_for =
+      reinterpret_cast<decltype(torch_parallel_for)>(stable_function("torch_parallel_for"));
 }
 
 // What Python passed for one keyword. Calling it with a field stores it there.
@@ -162,6 +179,13 @@ class Binding {
 };
 
 }  // namespace
+
+void run_on_threads(int count, ThreadBody body, void* state) {
+  if (count == 1) return body(0, 1, state);
+  if (torch_parallel_for(0, count, /*grain=*/1, body, state) != 0) {
+    throw std::runtime_error("PyTorch could not start its threads");
+  }
+}
 
 std::vector<const Kernel*>& Kernel::all() {
   static std::vector<const Kernel*> kernels;

@@ -1,5 +1,4 @@
-// Threads, their scratch memory, and the choice of element type. The threads are OpenMP's, and so
-// are the ones that PyTorch has already started.
+// Threads, their scratch memory, and the choice of element type.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include <stdexcept>
 
 #include "common/kernel.h"
+#include "common/threads.h"
 
 namespace unihead::cpu {
 
@@ -38,18 +38,22 @@ template <class MakeWorker>
 void parallel_workers(const Context& context, int64_t count, MakeWorker make_worker) {
   if (count <= 0) return;
   std::atomic<int64_t> next{0};
+  std::atomic<bool> has_failed{false};
   std::exception_ptr failure;
-  // A team smaller than PyTorch's would make OpenMP end threads that the next operator needs.
-#pragma omp parallel num_threads(context.threads) if (context.threads > 1 && count > 1)
-  try {
-    if (int64_t task = next++; task < count) {
-      auto worker = make_worker();
-      for (; task < count; task = next++) worker(task);
+  auto work = [&] {
+    try {
+      if (int64_t task = next++; task < count) {
+        auto worker = make_worker();
+        for (; task < count; task = next++) worker(task);
+      }
+    } catch (...) {  // PyTorch may have another C++ runtime, which an exception cannot cross.
+      if (!has_failed.exchange(true)) failure = std::current_exception();
     }
-  } catch (...) {
-#pragma omp critical
-    failure = std::current_exception();
-  }
+  };
+  const auto body = [](int64_t, int64_t, void* state) noexcept {
+    (*static_cast<decltype(work)*>(state))();
+  };
+  run_on_threads(count > 1 ? context.threads : 1, body, &work);
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -1,0 +1,14 @@
+// PyTorch's own CPU threads, which bindings/module.cpp reaches through its stable C interface. The
+// kernels link no OpenMP runtime, so a process never has two, and any compiler will do.
+#pragma once
+
+#include <cstdint>
+
+namespace unihead {
+
+using ThreadBody = void (*)(int64_t first, int64_t last, void* state) noexcept;
+
+// Deals [0, count) out among the threads, calls `body` with each share, and waits for them all.
+void run_on_threads(int count, ThreadBody body, void* state);
+
+}  // namespace unihead
