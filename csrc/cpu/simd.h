@@ -71,6 +71,20 @@ UNIHEAD_INLINE void store(T* to, Vec<T> vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
+// Where no instruction takes part of a vector. Inlined at every tap of an unrolled window, these
+// loops would take Clang minutes to compile.
+template <class T>
+__attribute__((noinline, pure)) Vec<T> load_lanes(const T* from, int count) {
+  Vec<T> vector{};
+  for (int lane = 0; lane < count; ++lane) vector[lane] = from[lane];
+  return vector;
+}
+
+template <class T>
+__attribute__((noinline)) void store_lanes(T* to, Vec<T> vector, int count) {
+  for (int lane = 0; lane < count; ++lane) to[lane] = vector[lane];
+}
+
 // The first `count` lanes, 0 <= count <= kLanes. The rest are zero, and their memory is untouched.
 template <class T>
 UNIHEAD_INLINE Vec<T> load(const T* from, int count) {
@@ -82,21 +96,20 @@ UNIHEAD_INLINE Vec<T> load(const T* from, int count) {
     return _mm256_maskload_ps(from, __m256i(Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < count));
 #endif
   }
-  if (count == kLanes<T>) return load(from);
-  Vec<T> vector{};
-  for (int lane = 0; lane < count; ++lane) vector[lane] = from[lane];
-  return vector;
+  return __builtin_expect(count == kLanes<T>, true) ? load(from) : load_lanes(from, count);
 }
 
 template <class T>
 UNIHEAD_INLINE void store(T* to, Vec<T> vector, int count) {
   if (count == kLanes<T>) return store(to, vector);
-#ifdef __AVX512F__
   if constexpr (std::is_same_v<T, float>) {
+#if defined(__AVX512F__)
     return _mm512_mask_storeu_ps(to, (1u << count) - 1, vector);
-  }
+#elif defined(__AVX2__)
+    return _mm256_maskstore_ps(to, __m256i(Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < count), vector);
 #endif
-  for (int lane = 0; lane < count; ++lane) to[lane] = vector[lane];
+  }
+  store_lanes(to, vector, count);
 }
 
 template <class T>

@@ -134,14 +134,15 @@ class SampleBlock {
 
   // Makes `corner` point into these pixels.
   void aim_at(HeadPixels<T>& pixels) {
-    T *const data = pixels.data(), *const off_map = pixels.off_map();
-    const int64_t stride = pixels.stride(), samples = count;
+    const auto data = std::bit_cast<intptr_t>(pixels.data());
+    const auto off_map = std::bit_cast<intptr_t>(pixels.off_map());
+    const int64_t stride = pixels.stride() * sizeof(T), samples = count;
     for (int64_t at = 0; at < samples; at += kLanes<T>) {
       for (int c = 0; c < kCorners; ++c) {
         const auto indices =
             std::bit_cast<std::array<Int, kLanes<T>>>(bilinear[at / kLanes<T>].pixel[c]);
         const int64_t* start = &start_[at];
-        T** to = &corners_[c * capacity + at];
+        intptr_t* to = &corners_[c * capacity + at];
 #pragma omp simd
         for (int lane = 0; lane < kLanes<T>; ++lane) {
           const int64_t pixel = indices[lane], offset = (start[lane] + pixel) * stride;
@@ -151,7 +152,9 @@ class SampleBlock {
     }
   }
 
-  T* corner(int64_t sample, int corner) const { return corners_[corner * capacity + sample]; }
+  T* corner(int64_t sample, int corner) const {
+    return reinterpret_cast<T*>(corners_[corner * capacity + sample]);
+  }
   // The sample's weight times the corner's.
   T share(int64_t sample, int corner) const { return shares_[corner * capacity + sample]; }
 
@@ -255,7 +258,7 @@ class SampleBlock {
   std::vector<int64_t> start_;
   std::vector<T> y_, x_;
   std::vector<T> offsets_, reach_y_, reach_x_;  // With a window. The reach is scaled.
-  Scratch<T*> corners_;
+  Scratch<intptr_t> corners_;                   // Clang would work out pointers one lane at a time.
   Scratch<T> shares_;
 };
 
