@@ -5,7 +5,7 @@ import gc
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -21,6 +21,7 @@ from benchmarks.harness.inputs import Arguments, Offsets, leaves, pyramid
 from benchmarks.harness.precompile import precompile
 from unihead_ops._core import examples
 from unihead_ops._core.levels import level_sizes, to_tokens
+from unihead_ops._core.operator import forget_routes
 from unihead_ops._measure import clocks, machine
 from unihead_ops.ops.deform_attn.cuda import BLOCKS
 from unihead_ops.ops.deform_conv.cuda import TILES
@@ -31,15 +32,19 @@ Outcome = dict[str, Any]  # It has one of "seconds", "mismatch" and "failure".
 
 
 class Knob(NamedTuple):
-    """A constant in `unihead_ops.ops`, the values to try, and the pass that it matters to."""
+    """A constant in `unihead_ops`, the values to try, and the pass that it matters to."""
 
     module: str
     name: str
     values: Sequence[Any]
     timed: Pass = "forward+backward"
 
-    def set_to(self, value: Any) -> AbstractContextManager[Any]:
-        return mock.patch(f"unihead_ops.{self.module}.{self.name}", value)
+    @contextmanager
+    def set_to(self, value: Any) -> Iterator[None]:
+        with mock.patch(f"unihead_ops.{self.module}.{self.name}", value):
+            forget_routes()
+            yield
+        forget_routes()
 
 
 class Workload(NamedTuple):

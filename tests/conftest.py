@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.backends import BACKENDS, activate
+from unihead_ops._core.operator import forget_routes
 
 settings.register_profile(
     "seeded",
@@ -24,8 +25,9 @@ def pytest_configure():
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _from_a_clean_slate():
     torch.manual_seed(0)
+    forget_routes()
 
 
 @pytest.fixture(params=BACKENDS)

@@ -42,7 +42,7 @@ def rare_links(dtype):
 )
 def test_machine_code(architecture, dtype):
     kernels = compile_launches(steps, architecture, dtype=dtype)
-    assert len({kernel.name for kernel in kernels}) == 17
+    assert len({kernel.name for kernel in kernels}) == 18
     for kernel in kernels:
         name = kernel.name
         assert kernel.fits, kernel

@@ -6,9 +6,10 @@ import torch
 
 from unihead_ops import use_backend
 from unihead_ops._backends.libraries import CUDA
-from unihead_ops._core import signatures
 from unihead_ops._core.examples import Draw, both_passes
 from unihead_ops._core.operator import REGISTRY
+from unihead_ops._core.passes import tensors_of
+from unihead_ops._core.routes import Route
 from unihead_ops.ops.channel_attention.call import Call as ChannelCall
 from unihead_ops.ops.dual_axial_attention.call import Call as DualAxialCall
 
@@ -23,13 +24,13 @@ TOWER_STEPS = [name for name in TRITON_OPERATORS if ".tower." in REGISTRY[name].
 
 def launch(name, call):
     operator = REGISTRY[name]
-    # Meta tensors pass for ordinary ones, or the backward pass would go to its fake kernel.
-    with (
-        use_backend(CUDA),
-        mock.patch.object(signatures, "ordinary_dispatch_keys", return_value=-1),
-    ):
-        kernels = operator.implementation_of(call)
-        both_passes(lambda call: operator.run(kernels, call), call, operator.differentiable, list)
+    # Or meta tensors would go to the backward pass's fake kernel.
+    directly = mock.patch("unihead_ops._core.operator._can_skip_dispatcher", return_value=True)
+    with use_backend(CUDA), directly:
+        route = Route(operator, operator.implementation_of(call))
+        both_passes(
+            lambda call: route.run(call, tensors_of(call)), call, operator.differentiable, list
+        )
 
 
 def drawing(sizes=PYRAMID, batch=2, dtype=torch.bfloat16, channels=256):

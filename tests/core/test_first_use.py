@@ -6,6 +6,7 @@ import torch
 from unihead_ops._backends import first_use
 from unihead_ops._core.examples import tolerance
 from unihead_ops._core.operator import REGISTRY
+from unihead_ops._core.routes import Route
 
 CPU = torch.device("cpu")
 WITH_CPU_KERNELS = [name for name, x in REGISTRY.items() if x.implementation_for(torch.empty(0))]
@@ -17,8 +18,8 @@ def test_right_kernels_pass_with_room_to_spare(monkeypatch, name, dtype):
     operator = REGISTRY[name]
     monkeypatch.setattr(first_use, "COPIES", (2,))
     if name not in WITH_CPU_KERNELS:
-        monkeypatch.setattr(operator, "implementation_of", lambda call: None)
-        monkeypatch.setattr(operator, "run", lambda _, call: operator.reference(call))
+        monkeypatch.setattr(operator, "implementation_of", lambda call: operator.implementations[0])
+        monkeypatch.setattr(Route, "run", lambda _, call, tensors: operator.reference(call))
     if name == "attention_matrices":
         dtype = torch.float32  # The only type that it is given.
     assert first_use.worst_error(operator, CPU, dtype) < tolerance(dtype) / 2

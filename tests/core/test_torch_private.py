@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import unihead_ops
+from tests.ops.test_survival_autograd import deterministic
 from unihead_ops._core import torch_private
 from unihead_ops._core.signatures import signature
 
@@ -28,7 +30,7 @@ def test_importing_needs_none_of_them():
     code = """
 import sys, torch
 sys.modules["torch._subclasses.functional_tensor"] = None
-del torch._C._dispatch_keys, torch._C._len_torch_dispatch_stack, torch._foreach_copy_
+del torch._C._is_tracing, torch._C._len_torch_dispatch_stack, torch._foreach_copy_
 import unihead_ops
 """
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -39,9 +41,9 @@ import unihead_ops
     [lambda: FlopCounterMode(display=False), lambda: torch.device("cpu"), torch.profiler.profile],
 )
 def test_a_watcher_is_noticed(watcher):
-    assert not torch_private.dispatcher_is_watched()
+    assert not torch_private.is_intercepted()
     with watcher():
-        assert torch_private.dispatcher_is_watched()
+        assert torch_private.is_intercepted()
 
 
 def test_a_transform_is_noticed():
@@ -55,11 +57,33 @@ def test_a_transform_is_noticed():
 def test_only_a_plain_tensor_has_a_signature():
     plain = torch.ones(2, 2)
     with torch.inference_mode():
-        assert signature([plain, torch.ones(2), torch.nn.Parameter(plain), [1, 2], None])
+        assert signature([plain, torch.ones(2), torch.nn.Parameter(plain), [1, 2], None], [])
     others = (
         plain.to("meta"),
         plain.to_sparse(),
         plain._neg_view(),
         FakeTensorMode().from_tensor(plain),
     )
-    assert [signature([plain, other]) for other in others] == [None] * 4
+    assert [signature([plain, other], []) for other in others] == [None] * 4
+
+
+@contextmanager
+def with_tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [lambda: deterministic(True), lambda: torch.autocast("cpu"), with_tf32],
+)
+def test_a_setting_that_changes_the_kernels_is_noticed(setting):
+    before = torch_private.kernel_settings()
+    with setting():
+        assert torch_private.kernel_settings() != before
+
+
+def test_the_bare_allocator_takes_strides_and_a_type():
+    tensor = torch_private.bare_allocator(torch.device("cpu"))((2, 3), (1, 2), torch.int16)
+    assert (tensor.shape, tensor.stride(), tensor.dtype) == ((2, 3), (1, 2), torch.int16)

@@ -17,13 +17,15 @@ from tests.null_gpu.counters import counting
 from tests.ops.cases import channel_attention, deform_conv
 from unihead_ops._backends import first_use, selection, verdicts
 from unihead_ops._core.examples import Draw
-from unihead_ops._core.operator import REGISTRY
+from unihead_ops._core.operator import REGISTRY, forget_routes
 
 
 @contextmanager
 def new_process(cache, error=None, backend=""):
     """Yields the warnings. With an `error`, or a function, that stands in for the comparison."""
+    forget_routes()
     with ExitStack() as stack:
+        stack.callback(forget_routes)
         stack.enter_context(mock.patch.dict(os.environ, XDG_CACHE_HOME=str(cache)))
         stack.enter_context(mock.patch.multiple(first_use, _known={}, COPIES=(1,), SIZES=[6, 7]))
         stack.enter_context(

@@ -21,7 +21,8 @@ from torch import Tensor
 from unihead_ops._backends import verdicts
 from unihead_ops._core.examples import Draw, both_passes, incoming_gradients, tolerance, widened
 from unihead_ops._core.operator import Operator
-from unihead_ops._core.passes import NAMESPACE, Call
+from unihead_ops._core.passes import NAMESPACE, Call, tensors_of
+from unihead_ops._core.routes import Route
 from unihead_ops._core.tensors import rounds_float32_products
 
 # As many levels as the detectors have, so that they use the very kernels that Triton compiles here.
@@ -29,6 +30,7 @@ SIZES = [20, 28, 10, 14, 5, 7, 3, 4, 2, 2]
 COPIES = (1, 4, 16, 16, 16)
 QUIET_SECONDS = 2.0
 
+_THREAD_NAME = "unihead_ops first use"
 _known: dict[tuple[str, int, torch.dtype, str], str | None] = {}
 _lock = threading.Lock()
 _quiet_seconds_left: float | None = QUIET_SECONDS
@@ -39,6 +41,9 @@ def why_distrusted(operator: Operator, device: torch.device, dtype: torch.dtype)
     key = operator.name, device.index, dtype, _variant(dtype)
     if key in _known:
         return _known[key]
+    # While another thread compiles, the check's own backward pass comes through the dispatcher.
+    if threading.current_thread().name == _THREAD_NAME:
+        return None
     with _lock:
         if key not in _known:
             verdict = verdicts.Verdict(device, operator.name, str(dtype), key[3])
@@ -102,7 +107,7 @@ def _on_new_thread(work: partial[float], card: str) -> Future[float]:
         except BaseException as problem:
             outcome.set_exception(problem)
 
-    thread = threading.Thread(target=run, name="unihead_ops first use", daemon=True)
+    thread = threading.Thread(target=run, name=_THREAD_NAME, daemon=True)
     start = time.monotonic()
     thread.start()
     thread.join(_quiet_seconds_left)
@@ -141,9 +146,12 @@ def _errors(
         [x.float().to(device) for x in tensors]
         for tensors in (results, gradients, incoming_gradients(results))
     )
+    routes: dict[int, Route] = {}
     for count in COPIES:
         call = example(Draw(SIZES, dtype=dtype, device=device, copies=count))
-        run = partial(operator.run, operator.implementation_of(call))
+        # Of three repeats, the second is recorded as a plan, and the third replays it.
+        route = routes.setdefault(count, Route(operator, operator.implementation_of(call), 1))
+        run = partial(route.run, tensors=tensors_of(call))
         actual = both_passes(run, call, operator.differentiable, partial(_shared_out, grads))
         yield from (_error(*pair, False) for pair in zip(actual[0], results, strict=True))
         yield from (_error(*pair, True) for pair in zip(actual[1], gradients, strict=True))

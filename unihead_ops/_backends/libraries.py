@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 
 from unihead_ops import _kernels
+from unihead_ops._core import plans
 from unihead_ops._core.torch_private import current_gpu, current_stream
 
 Kind = Literal["cpu", "cuda", "triton"]
@@ -40,6 +41,10 @@ class Backend:
         """
         run = getattr(self.library, kernel)
         gpu = next(iter(fields.values())).get_device()
+        if (recording := plans.thread.recording) is not None:
+            recording.note(
+                run, (1, gpu, plans.STREAM, fields) if gpu >= 0 else (1, 0, 0, fields), {}
+            )
         if gpu < 0:
             run(torch.get_num_threads(), 0, 0, fields)
         elif gpu == current_gpu():

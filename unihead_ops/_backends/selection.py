@@ -5,7 +5,7 @@ import importlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,7 +18,12 @@ from unihead_ops._backends.libraries import CUDA, Backend, Kind, cpu_backends, w
 from unihead_ops._core.levels import why_too_many_levels
 from unihead_ops._core.operator import REGISTRY, Operator
 from unihead_ops._core.passes import Call
-from unihead_ops._core.torch_private import constant_when_compiled, is_transforming
+from unihead_ops._core.torch_private import (
+    constant_when_compiled,
+    current_gpu,
+    is_transforming,
+    kernel_settings,
+)
 
 Choice = Literal["eager", "fused"] | Backend
 
@@ -73,9 +78,8 @@ def backend_for(tensor: Tensor) -> Backend:
 
 def exporting_to_onnx() -> bool:
     """Whether `torch.onnx.export` is tracing the call. ONNX knows none of our custom operators."""
-    # The cheap questions come first, because the last one imports the exporter.
-    is_tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()
-    return is_tracing and torch.onnx.is_in_onnx_export()
+    # The cheap question comes first, because the other imports the exporter.
+    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,10 @@ class Kernels:
     forward: str = "forward"
     limit: Callable[[Call], str | None] | None = None
 
+    def settings(self) -> Hashable:
+        gpu = current_gpu() if torch.cuda.is_initialized() else None
+        return _eager, _cpu_backend, gpu, kernel_settings()
+
     def serves(self, features: Tensor) -> bool:
         if features.is_cuda:
             return self.kind != "cpu"
@@ -109,7 +117,7 @@ class Kernels:
             return "forward-mode autograd or torch.func is in force"
         if torch.jit.is_tracing():
             return "torch.jit.trace cannot record the custom operators"
-        if torch.compiler.is_exporting() and exporting_to_onnx():
+        if exporting_to_onnx():
             return "ONNX has none of the custom operators"
         return None
 

@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
+from unihead_ops._core import plans
 from unihead_ops._core.levels import level_tokens
 from unihead_ops._core.tensors import rounds_float32_products
 
@@ -34,11 +35,28 @@ def launch(kernel: Any, programs: int, device: torch.device, **arguments: Any) -
     """
     if programs == 0:
         return
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    if (recording := plans.thread.recording) is not None:
+        _launch_and_record(recording, kernel, programs, arguments)
+    elif device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             kernel[(programs,)](**arguments)
     else:
         kernel[(programs,)](**arguments)
+
+
+def _launch_and_record(
+    recording: plans.Recording, kernel: Any, programs: int, arguments: dict[str, Any]
+) -> None:
+    """A replay goes straight to the kernel that Triton chose for these arguments."""
+    with recording.paused():
+        compiled = kernel[(programs,)](**arguments)
+    if INTERPRETED:
+        recording.note(kernel[(programs,)], (), arguments)
+    else:
+        ordered = [arguments[name] for name in kernel.arg_names]
+        # As Inductor launches: the grid, the stream, the kernel, and no metadata or hooks.
+        head = programs, 1, 1, plans.STREAM, compiled.function, compiled.packed_metadata
+        recording.note(compiled.run, (*head, None, None, None, *ordered), {}, as_pointers=True)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

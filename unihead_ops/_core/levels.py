@@ -31,8 +31,9 @@ def level_sizes(levels: Sequence[Tensor]) -> list[int]:
 
 def to_tokens(levels: Sequence[Tensor]) -> Tensor:
     """Joins NCHW levels. One level gives a view where its strides allow."""
-    tokens = [level.flatten(2).transpose(1, 2) for level in levels]
-    return tokens[0] if len(tokens) == 1 else torch.cat(tokens, dim=1)
+    if len(levels) == 1:
+        return levels[0].flatten(2).transpose(1, 2)
+    return torch.cat([level.flatten(2).transpose(1, 2) for level in levels], dim=1)
 
 
 def to_levels(tokens: Tensor, sizes: Sequence[int]) -> list[Tensor]:

@@ -1,13 +1,15 @@
 """The definition of an operator, and the registry of all of them."""
 
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
+from unihead_ops._core import plans
 from unihead_ops._core.autograd import Autograd, Formula
 from unihead_ops._core.checks import check_floats, check_shape
 from unihead_ops._core.examples import Draw
@@ -20,8 +22,9 @@ from unihead_ops._core.passes import (
     new_meta,
     wants_gradients,
 )
-from unihead_ops._core.signatures import signature
-from unihead_ops._core.torch_private import dispatcher_is_watched, replace_during_onnx_export
+from unihead_ops._core.routes import Route, autograd_entry
+from unihead_ops._core.signatures import Memo, unwatched_signature
+from unihead_ops._core.torch_private import replace_during_onnx_export
 
 REGISTRY: dict[str, "Operator"] = {}
 EVERY_RESULT = 2**30  # As `differentiable`, for an operator whose one result is a list.
@@ -35,6 +38,9 @@ class Implementation(Protocol):
     @property
     def kind(self) -> Any:
         """The kernels' language and device."""
+
+    def settings(self) -> Hashable:
+        """All besides a call that decides whether any implementation runs, and what it launches."""
 
     def serves(self, features: Tensor) -> bool:
         """Whether it is meant for this tensor's device."""
@@ -121,23 +127,32 @@ class Operator:
                 self._backward_kernel,
             )
             self._backward.definition.register_autograd(_refuse_double_backward)
-        self._autograd = Autograd(
-            self, self.formula or self._usual_formula(), self._forward.returns_list
-        )
-        self._autograd.register(self._forward.definition)
+        formula = self.formula or self._usual_formula()
+        self.autograd = Autograd(self, formula, self._forward.returns_list)
+        self.autograd.register(self._forward.definition)
+        self.apply = autograd_entry(self.name)
+        self.routes = Memo()
         replace_during_onnx_export(f"{NAMESPACE}::{self.name}", self._as_onnx)
         REGISTRY[self.name] = self
 
     def __call__(self, call: Call) -> Any:
         """The results, from the kernels or else from the reference."""
-        is_direct = self._forward.check_once(call)
+        tensors: list[Tensor] = []
+        if (key := unwatched_signature(call, tensors)) is not None:
+            key = key, self.implementations[0].settings()
+            if (route := self.routes.get(key)) is not None:
+                return route.run(call, tensors)
+
+        self._forward.check_once(call)
         implementation, reason = self.choose(call)
         if implementation is None:
             self._explain(reason)
             return self.reference(call)
-        if not is_direct:
+        if key is None:
             return self._forward.dispatch(*call)
-        return self.run(implementation, call)
+        is_current = not call[0].is_cuda or call[0].get_device() == torch.cuda.current_device()
+        route = Route(self, implementation, None if is_current else math.inf)
+        return self.routes.keep(key, route).run(call, tensors)
 
     def choose(self, call: Call) -> tuple[Implementation | None, str | None]:
         """The implementation that takes the call, or None and the reason why none does."""
@@ -178,12 +193,6 @@ class Operator:
         implementation = self.implementation_for(features)
         return implementation is not None and not implementation.why_unusable(self, features)
 
-    def run(self, implementation: Implementation, call: Call) -> Any:
-        """Runs the kernels, under autograd, on a call that has been checked."""
-        if wants_gradients(call):
-            return self._autograd.apply(implementation, call)
-        return self.compute(implementation, call)
-
     def compute(self, implementation: Implementation, call: Call) -> Any:
         if self.is_empty is not None and self.is_empty(call):
             return self._forward.zeros(call)
@@ -191,13 +200,14 @@ class Operator:
 
     def run_again(self, call: Call) -> Any:
         """The forward pass as a step of a gradient formula, where the choice has been made."""
-        if not self._forward.check_once(call):
+        if not _can_skip_dispatcher(call):
             return self._forward.dispatch(*call)
-        return self.run(self.implementation_of(call), call)
+        self._forward.check_once(call)
+        return self.compute(self.implementation_of(call), call)
 
     def run_backward(self, call: Call) -> Any:
         """The backward pass of a forward pass that the kernels ran."""
-        if signature(call) is None or dispatcher_is_watched() or wants_gradients(call):
+        if not _can_skip_dispatcher(call):
             return self._backward.dispatch(*call)
         return self._compute_backward(call)
 
@@ -273,6 +283,18 @@ class Operator:
         flags = zip(self.backward.gradients, call.needs, strict=True)
         inputs = [getattr(call, name) for name, is_needed in flags if is_needed]
         return [allocate(input, input.shape) for input in inputs if input is not None]
+
+
+def forget_routes() -> None:
+    """For a tuner or a test that has changed the launch code's constants."""
+    for operator in REGISTRY.values():
+        operator.routes.clear()
+
+
+def _can_skip_dispatcher(call: Call) -> bool:
+    if plans.thread.recording is not None:
+        return True
+    return unwatched_signature(call, []) is not None and not wants_gradients(call)
 
 
 def _leader(call: Call) -> Tensor:

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from unihead_ops._core.signatures import Memo, signature
-from unihead_ops._core.torch_private import dispatcher_is_watched
 
 Call = Any
 NAMESPACE = "unihead_ops"
@@ -93,17 +92,11 @@ class Pass:
                 lambda *values, out_val: flops(arguments(*values))
             )
 
-    def check_once(self, call: Call) -> bool:
-        """Checks a call, and says whether its kernel may be run without the dispatcher.
-
-        The dispatcher and its Python wrappers cost several times what a launch does.
-        """
-        if torch.compiler.is_compiling() or (key := signature(call)) is None:
+    def check_once(self, call: Call) -> None:
+        if torch.compiler.is_compiling() or (key := signature(call, [])) is None:
             self.check(call)
-            return False
-        if key not in self._checked:
+        elif key not in self._checked:
             self._checked.keep(key, self.check(call))
-        return not dispatcher_is_watched()
 
     def zeros(self, call: Call) -> Any:
         """The results of a call with nothing to compute."""
@@ -125,6 +118,18 @@ def tensors_of(call: Call) -> list[Tensor]:
         elif type(argument) is list and argument and isinstance(argument[0], Tensor):
             tensors += argument
     return tensors
+
+
+def with_tensors(call: Call, tensors: Sequence[Tensor]) -> Call:
+    """The call with these in the places of `tensors_of(call)`."""
+    remaining = iter(tensors)
+
+    def replaced(argument: Any) -> Any:
+        if type(argument) is list:
+            return [replaced(item) for item in argument]
+        return next(remaining) if isinstance(argument, Tensor) else argument
+
+    return call._make(map(replaced, call))
 
 
 def wants_gradients(call: Call) -> bool:

@@ -1,6 +1,7 @@
-"""Runs argument checks once for each combination of shapes, types, devices and options.
+"""A call's signature: all about it but its tensors' values and addresses.
 
-On a GPU, checking a call costs the host more than launching its kernels.
+On a GPU, checking a call and planning its launches cost the host more than the launches do. So both
+are done once for each signature.
 """
 
 import functools
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from unihead_ops._core.torch_private import dispatch_keys, ordinary_dispatch_keys
+from unihead_ops._core.torch_private import is_intercepted
 
 Result = TypeVar("Result")
 
@@ -19,31 +20,40 @@ MAX_REMEMBERED = 4096  # Training meets a few hundred image sizes.
 _NUMBERS = (int, float, bool)
 
 
-def signature(arguments: Sequence[Any]) -> tuple[Any, ...] | None:
-    """All that a check may depend on, or None unless a kernel could take the arguments as they are.
+def signature(arguments: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...] | None:
+    """None unless a kernel could take the arguments as they are. Collects their `tensors`.
 
-    A tensor that is fake, meta, sparse, batched or of a subclass needs the dispatcher's help.
+    A tensor that is fake, meta, sparse, negated or of a subclass needs the dispatcher's help.
     """
     parts: list[Any] = []
-    keys = 0
     for argument in arguments:
         kind = type(argument)
         if kind is Tensor or kind is Parameter:
-            own_keys = dispatch_keys(argument)
-            if own_keys != keys and own_keys & ~ordinary_dispatch_keys():
+            try:
+                address, strides = argument.data_ptr(), argument.stride()
+            except RuntimeError:
                 return None
-            keys = own_keys
-            parts += argument.shape, argument.dtype, argument.get_device()
-        elif kind in _NUMBERS or argument is None:
+            if argument.is_neg() or (not address and (argument.is_meta or argument.numel())):
+                return None
+            parts += argument.shape, strides, argument.dtype, argument.device, address & 15
+            tensors.append(argument)
+        elif argument is None or kind in _NUMBERS:
             parts += kind, argument  # Or 1, 1.0 and True would be one.
         elif kind is list or kind is tuple:
-            items = tuple(argument) if _are_integers(argument) else signature(argument)
+            items = tuple(argument) if _are_integers(argument) else signature(argument, tensors)
             if items is None:
                 return None
             parts.append(items)
         else:
             return None
     return tuple(parts)
+
+
+def unwatched_signature(arguments: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...] | None:
+    """Also None while a compiler, mode, transform or profiler must see each operator."""
+    if torch.compiler.is_compiling() or is_intercepted():
+        return None
+    return signature(arguments, tensors)
 
 
 def _are_integers(items: Sequence[Any]) -> bool:
@@ -69,7 +79,7 @@ def remembered(check: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(check)
     def checked_once(*arguments: Any) -> Result:
-        if torch.compiler.is_compiling() or (key := signature(arguments)) is None:
+        if (key := unwatched_signature(arguments, [])) is None:
             return check(*arguments)
         try:
             return memo[key]

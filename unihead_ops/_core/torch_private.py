@@ -4,7 +4,6 @@ Each is looked up when it is called, or is imported under a guard, so a release 
 cannot break `import unihead_ops`. tests/core/test_torch_private.py pins what each must do.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -36,27 +35,16 @@ def is_transforming() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def dispatcher_is_watched() -> bool:
-    """Whether a mode or the profiler expects to see each operator pass through the dispatcher."""
+def is_intercepted() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler expects to see each operator."""
     internals = torch._C
     return bool(
         internals._len_torch_dispatch_stack()
         or internals._is_torch_function_mode_enabled()
         or internals._autograd._profiler_enabled()
+        or internals._is_tracing()
+        or is_transforming()
     )
-
-
-def dispatch_keys(tensor: Tensor) -> int:
-    return torch._C._dispatch_keys(tensor).raw_repr()
-
-
-@functools.cache
-def ordinary_dispatch_keys() -> int:
-    """All that a dense CPU or CUDA tensor can have, if it is not batched, negated or wrapped."""
-    key = torch._C.DispatchKey
-    keys = [key.CPU, key.AutogradCPU, key.AutocastCPU, key.ADInplaceOrView]
-    keys += [key.CUDA, key.AutogradCUDA, key.AutocastCUDA]
-    return functools.reduce(int.__or__, [torch._C.DispatchKeySet(x).raw_repr() for x in keys])
 
 
 def replace_during_onnx_export(name: str, replacement: Callable[..., Any]) -> None:
@@ -103,7 +91,27 @@ def roi_align_gradient(*arguments: Any) -> Tensor:
     return torch.ops.torchvision._roi_align_backward(*arguments)
 
 
-# Small maps are bound by the host, and the public forms of these two cost microseconds.
+# Small maps are bound by the host, and the public forms of the rest cost microseconds.
+
+
+def kernel_settings() -> tuple[Any, ...]:
+    """PyTorch's settings that change which kernels a call launches."""
+    internals = torch._C
+    return (
+        internals._get_deterministic_algorithms(),
+        internals._get_fp32_precision_getter("cuda", "matmul"),
+        internals._is_any_autocast_enabled(),
+    )
+
+
+def bare_allocator(device: torch.device) -> Callable[..., Tensor]:
+    """Takes a tuple of sizes, one of strides and a type, and allocates on the current device."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, for a call that no transform is watching."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def current_gpu() -> int:

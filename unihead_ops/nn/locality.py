@@ -112,9 +112,9 @@ class _RunningValues:
 
     def __init__(self, norms: Sequence[Sequence[LevelBatchNorm]]) -> None:
         buffers = [[running_buffers(norm) for norm in link] for link in norms]
-        self._buffers = [each[kind] for link in buffers for kind in range(2) for each in link]
+        self._values = [each[kind] for link in buffers for kind in range(2) for each in link]
         self._counters = [each[2] for link in buffers for each in link]
-        self._before = torch.cat(self._buffers).view(len(norms), 2, -1).unbind() if norms else ()
+        self._before = torch.cat(self._values).view(len(norms), 2, -1).unbind() if norms else ()
         self.updated: list[Tensor] = []
 
     def next(self) -> Tensor:
@@ -122,8 +122,8 @@ class _RunningValues:
 
     def store(self, steps: int) -> None:
         if self.updated:
-            width = self._buffers[0].shape[0]
+            width = self._values[0].shape[0]
             copy_each(
-                self._buffers, [x for new in self.updated for x in new.view(-1, width).unbind()]
+                self._values, [x for new in self.updated for x in new.view(-1, width).unbind()]
             )
             add_to_each(self._counters, steps)

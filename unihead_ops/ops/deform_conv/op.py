@@ -49,17 +49,17 @@ def deform_conv2d(
     input, weight, bias = autocast(input), autocast(weight), autocast(bias)
     window = _check_maps(input, offset, weight, bias, stride, padding, dilation, mask)
     channels_last = input.shape[1] > 1 and input.stride(1) == 1 and input.stride(3) > 1
-    if not OPERATOR.fuses(input):
-        if exporting_to_onnx() and not torch.jit.is_tracing():
-            return onnx.deform_conv2d(input, offset, weight, bias, *window, mask)
+    if torch.jit.is_tracing():  # Its sizes are tensors, which a list of sizes would freeze.
         output = reference.deform_conv2d(input, offset, weight, bias, *window, mask)
         return output.contiguous(memory_format=torch.channels_last) if channels_last else output
+    if exporting_to_onnx():
+        return onnx.deform_conv2d(input, offset, weight, bias, *window, mask)
 
     maps = to_tokens([input]), to_tokens([offset]), None if mask is None else to_tokens([mask])
     call = Call._make(
         (*maps, weight, bias, list(input.shape[2:]), *map(list, window), not channels_last)
     )
-    return to_levels(OPERATOR(call), offset.shape[2:])[0]
+    return OPERATOR(call).transpose(1, 2).view(input.shape[0], weight.shape[0], *offset.shape[2:])
 
 
 def deform_conv_levels(

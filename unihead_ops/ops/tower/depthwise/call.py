@@ -58,10 +58,14 @@ def outputs(call: Call, allocate: Allocate) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def backward_outputs(call: BackwardCall, allocate: Allocate) -> tuple[Tensor, Tensor]:
-    """The input's gradient, and each level's sums for the taps' gradients and for `OTHER_SUMS`."""
-    input, weight = call.input, call.weight
-    shape = len(call.sizes) // 2, weight.shape[-1] ** 2 + OTHER_SUMS, weight.shape[0]
-    return allocate(input, input.shape), allocate(input, shape, wide_type(input))
+    """The input's gradient, and all the others in one flat tensor, cut as `gradient_rows` says."""
+    input, size = call.input, sum(gradient_rows(call)) * call.weight.shape[0]
+    return allocate(input, input.shape), allocate(input, (size,), wide_type(input))
+
+
+def gradient_rows(call: BackwardCall) -> tuple[int, ...]:
+    """How many values a channel has in the weight, bias, scale, shift and moments."""
+    return call.weight.shape[-1] ** 2, 1, 1, 1, len(call.sizes)
 
 
 def check_backward(call: BackwardCall) -> None:

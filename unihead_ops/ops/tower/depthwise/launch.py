@@ -1,7 +1,7 @@
 """Allocates the outputs and runs the kernels of one link.
 
-A task is one part of one image's level. Each leaves its sums in a row of its own, and PyTorch adds
-the rows, so there are no atomics and results repeat.
+A task is one part of one image's level. Each leaves its sums in a row of its own, and a later step
+adds the rows, so there are no atomics and results repeat.
 
 Forward, `forward` convolves and sums, and `finish_moments` turns the sums into moments. The sums
 are of distances from one of the level's own values, so a large mean does not spoil the variance.
@@ -19,7 +19,13 @@ from unihead_ops._backends.memory import new_buffer
 from unihead_ops._core.levels import level_tokens
 from unihead_ops._core.tensors import wide_type
 from unihead_ops.ops.tower._steps import Tensors, run_kernel
-from unihead_ops.ops.tower.depthwise.call import OTHER_SUMS, BackwardCall, Call, outputs
+from unihead_ops.ops.tower.depthwise.call import (
+    OTHER_SUMS,
+    BackwardCall,
+    Call,
+    gradient_rows,
+    outputs,
+)
 
 _PART_TOKENS = 256
 
@@ -44,7 +50,7 @@ def forward(backend: Backend, call: Call) -> tuple[Tensor, Tensor, Tensor]:
             backend,
             "depthwise",
             "finish_moments",
-            tokens={"sums": sums.sum((1, 2))},
+            tokens={"sums": sums if backend.is_gpu else sums.sum((1, 2))},
             tables={"pivots": pivots, "running": running},
             outputs={"moments": output_moments, "new_running": new_running},
             sizes=sizes,
@@ -87,7 +93,19 @@ def backward(backend: Backend, call: BackwardCall) -> tuple[Tensor, Tensor]:
     if width < len(weight):
         copies = grad_input.unflatten(2, (-1, width))
         grad_input = torch.sum(copies, 2, out=new_buffer(input, (*input.shape[:2], width)))
-    return grad_input, sums.sum((1, 2))
+    return grad_input, _add_up(backend, call, sums)
+
+
+def _add_up(backend: Backend, call: BackwardCall, sums: Tensor) -> Tensor:
+    """Sums over the tasks, and for all but the moments over the levels too."""
+    if backend.is_gpu:
+        flat = sums.new_empty(sum(gradient_rows(call)) * sums.shape[4])
+        run_kernel(backend, "depthwise", "finish_gradients", {"sums": sums}, {}, {"flat": flat})
+        return flat
+    of_levels = sums.sum((1, 2))
+    totals = of_levels[:, :-2].sum(0)
+    parts = totals[:-3].T, totals[-3:], of_levels[:, -2:].transpose(0, 1)
+    return torch.cat([part.flatten() for part in parts])
 
 
 def _side_by_side(input: Tensor, channels: int) -> Tensor:

@@ -16,6 +16,7 @@ from unihead_ops.ops.tower.depthwise.call import (
     backward_outputs,
     check,
     check_backward,
+    gradient_rows,
     outputs,
 )
 
@@ -83,17 +84,16 @@ def _gradients(
     if saved["output_moments"].shape[2] == 0:
         grad_output_moments = None
     kept = [saved[name] for name in BackwardCall._fields[2:]]
-    grad_input, sums = OPERATOR.run_backward(BackwardCall(grad_output, grad_output_moments, *kept))
-    of_parameters, of_moments = sums.split([sums.shape[1] - 2, 2], dim=1)
-    totals = of_parameters.sum(0)
-    grad_bias, grad_scale, grad_shift = totals[-3:].unbind()
+    call = BackwardCall(grad_output, grad_output_moments, *kept)
+    grad_input, flat = OPERATOR.run_backward(call)
+    parts = flat.split([rows * weight.shape[0] for rows in gradient_rows(call)])
     gradients = {
         "input": grad_input,
-        "weight": totals[:-3].T.flatten().view(weight.shape),  # With the strides that DDP expects.
-        "bias": grad_bias,
-        "moments": of_moments.transpose(0, 1),
-        "scale": grad_scale,
-        "shift": grad_shift,
+        "weight": parts[0].view(weight.shape),
+        "bias": parts[1],
+        "scale": parts[2],
+        "shift": parts[3],
+        "moments": parts[4].view(2, -1, weight.shape[0]),
     }
     return {name: gradient for name, gradient in gradients.items() if getattr(needs, name)}
 

@@ -16,6 +16,7 @@ from unihead_ops.ops.tower.feed_forward.triton import gelu
 
 _TOKENS = tl.constexpr(16)
 _CHANNELS = tl.constexpr(64)
+_TASKS = tl.constexpr(64)  # Whose sums are added in one step.
 
 
 def forward(gelu: bool, **arguments: Any) -> None:
@@ -32,7 +33,7 @@ def backward(gelu: bool, bias: Tensor, **arguments: Any) -> None:
 
 
 def finish_moments(sums: Tensor, sizes: list[int], images: int, **arguments: Any) -> None:
-    channels = sums.shape[2]
+    _, _, parts, _, channels = sums.shape
     launch(
         _depthwise_finish_moments,
         ceil_div(channels, _CHANNELS.value),
@@ -40,9 +41,24 @@ def finish_moments(sums: Tensor, sizes: list[int], images: int, **arguments: Any
         sums=sums,
         sizes=pack_sizes(sizes),
         images=opaque(images),
+        tasks=opaque(images * parts),
         CHANNELS=channels,
-        num_warps=2,
         **arguments,
+    )
+
+
+def finish_gradients(sums: Tensor, flat: Tensor) -> None:
+    levels, images, parts, kinds, channels = sums.shape
+    launch(
+        _depthwise_finish_gradients,
+        len(flat) // channels * ceil_div(channels, _CHANNELS.value),
+        sums.device,
+        sums=sums,
+        flat=flat,
+        tasks=opaque(images * parts),
+        LEVELS=levels,
+        KINDS=kinds,
+        CHANNELS=channels,
     )
 
 
@@ -231,6 +247,34 @@ def _depthwise_forward(
 
 
 @triton.jit
+def _sum_of_tasks(sums, first, last, channels, KINDS: tl.constexpr, CHANNELS: tl.constexpr):
+    """Adds the first of each task's `KINDS` rows."""
+    total = tl.zeros((_TASKS, _CHANNELS), tl.float32)
+    for start in range(first, last, _TASKS):
+        tasks = start + tl.arange(0, _TASKS)[:, None]
+        pointers = sums + tasks.to(tl.int64) * (KINDS * CHANNELS) + channels[None, :]
+        total += tl.load(pointers, (tasks < last) & (channels[None, :] < CHANNELS), 0.0)
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def _depthwise_finish_gradients(
+    sums, flat, tasks, LEVELS: tl.constexpr, KINDS: tl.constexpr, CHANNELS: tl.constexpr
+):
+    """A program gives some channels of one tap, one vector, or one level's moment."""
+    blocks, TAPS = tl.cdiv(CHANNELS, _CHANNELS), KINDS - 5
+    row = tl.program_id(0) // blocks
+    channels = tl.program_id(0) % blocks * _CHANNELS + tl.arange(0, _CHANNELS)
+    moment = row - (KINDS - 2)
+    kind = tl.where(moment < 0, row, KINDS - 2 + moment // LEVELS)
+    first = tl.where(moment < 0, 0, moment % LEVELS) * reveal(tasks)
+    last = first + tl.where(moment < 0, LEVELS, 1) * reveal(tasks)
+    total = _sum_of_tasks(sums + kind * CHANNELS, first, last, channels, KINDS, CHANNELS)
+    places = tl.where(row < TAPS, channels * TAPS + row, row * CHANNELS + channels)
+    tl.store(flat + places, total, channels < CHANNELS)
+
+
+@triton.jit
 def _depthwise_finish_moments(
     sums,
     pivots,
@@ -239,6 +283,7 @@ def _depthwise_finish_moments(
     new_running,
     sizes,
     images,
+    tasks,
     momentum,
     eps,
     CHANNELS: tl.constexpr,
@@ -253,8 +298,9 @@ def _depthwise_finish_moments(
         count = tokens.to(tl.float32) * reveal(images)
         mean, variance = running_mean, running_variance  # For a lone value.
         if count > 1:
-            distance = tl.load(sums + 2 * level * CHANNELS + channels, exists, 0.0) / count
-            square = tl.load(sums + (2 * level + 1) * CHANNELS + channels, exists, 0.0) / count
+            first, last = level * reveal(tasks), (level + 1) * reveal(tasks)
+            distance = _sum_of_tasks(sums, first, last, channels, 2, CHANNELS) / count
+            square = _sum_of_tasks(sums + CHANNELS, first, last, channels, 2, CHANNELS) / count
             mean = tl.load(pivots + level * CHANNELS + channels, exists, 0.0) + distance
             variance = square - distance * distance
             variance = tl.where(variance < 0, 0.0, variance)
