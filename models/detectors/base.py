@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -30,6 +30,19 @@ class PaperRecipe:
     follows_detr: bool = False  # in its crops, weight decay, rate factors and schedule
 
 
+@dataclass(frozen=True)
+class ShortRecipe:
+    """How a family's run of few steps departs from its paper's."""
+
+    max_rate_gain: float = 4  # over the paper's rate; more turns training unstable
+    # The raised rate is for new layers: it would wipe out learnt features and scatter offsets.
+    rate_factors: dict[str, float] = field(
+        default_factory=lambda: {"backbone.": 0.5, "offset": 0.1}
+    )
+    gradient_clip: float = 1.0  # There is no time to recover from one wild batch.
+    options: dict[str, Any] = field(default_factory=dict)  # defaults for `create_model`
+
+
 class Detector(nn.Module):
     """A detector, called as torchvision's are.
 
@@ -48,6 +61,7 @@ class Detector(nn.Module):
     needs_masks: ClassVar[bool] = False
     exports_to_onnx: ClassVar[bool] = True
     paper_recipe: ClassVar[PaperRecipe] = PaperRecipe()
+    short_recipe: ClassVar[ShortRecipe] = ShortRecipe()
     takes_tower: ClassVar[bool] = True  # as its third argument, in place of options of its own
     # UniHead's options, where this family departs from the tower's own defaults.
     unihead_defaults: ClassVar[dict[str, Any]] = {}
@@ -81,15 +95,22 @@ class Detector(nn.Module):
             return self.losses(batch, objects, targets)
 
     def with_limits(
-        self, max_detections: int | None = None, min_score: float | None = None
+        self, max_detections: int | None = None, min_score: float | None = None, **others: Any
     ) -> "Detector":
-        """The same layers, as a detector that reports more or less. This one is left as it is."""
+        """The same layers, as a detector that reports more or less. This one is left as it is.
+
+        The arguments are fields of `Limits`, and None leaves one as it was.
+        """
+        changes = {"max_detections": max_detections, "min_score": min_score, **others}
         limited = sharing_layers(self)
-        limited.limits = Limits(
-            self.limits.max_detections if max_detections is None else max_detections,
-            self.limits.min_score if min_score is None else min_score,
-        )
+        limited.limits = replace(self.limits, **{k: v for k, v in changes.items() if v is not None})
         return limited
+
+    def ease_start(self) -> None:
+        """Changes initial values, where the paper's would cost a short run too many steps."""
+
+    def adapt_to_short_run(self) -> None:
+        """Changes how the losses are weighted, where the paper's way needs a long run."""
 
     def with_lazy_masks(self) -> "Detector":
         """The same layers, as a detector that makes each row of `masks` only when it is read."""

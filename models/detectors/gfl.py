@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from unihead_models.backbones.base import Backbone
-from unihead_models.detectors.base import Losses
+from unihead_models.detectors.base import Losses, ShortRecipe
 from unihead_models.detectors.one_stage import (
     Levels,
     OneStageDetector,
@@ -35,12 +35,24 @@ class GFL(OneStageDetector):
     """Li et al., "Generalized Focal Loss". Its regression is `(B, A, 4, BINS)` logits."""
 
     released = one_stage_form("gfl")
+    short_recipe = ShortRecipe(max_rate_gain=6, rate_factors={"backbone.": 1 / 3, "offset": 0.1})
+    least_box_weight = 0.0  # A positive's box losses are weighted by its score, or by this.
 
     def __init__(self, backbone: Backbone, num_classes: int, tower: nn.Module | None) -> None:
         super().__init__(backbone, num_classes, tower)
         self.class_predictor = with_class_prior(head_conv(num_classes + self.spare_classes))
         self.box_predictor = head_conv(4 * BINS)
         self.scales = LevelScales(len(STRIDES))
+
+    def ease_start(self) -> None:
+        # Even odds for all bins give boxes 16 strides wide. These give about 5.
+        assert self.box_predictor.bias is not None
+        self.box_predictor.bias.data.copy_(-torch.arange(BINS).repeat(4) / 3)
+
+    def adapt_to_short_run(self) -> None:
+        # A score learns the box's IoU, and the box learns in proportion to the score. So a small
+        # or rare class, whose first boxes fit badly, would take thousands of steps to get going.
+        self.least_box_weight = 0.5
 
     def head(self, class_features: Levels, box_features: Levels) -> Predictions:
         classes = self.class_predictor.out_channels
@@ -65,7 +77,8 @@ class GFL(OneStageDetector):
         focal = quality_focal_loss(predictions.logits, assigned.labels, quality)
         distances = to_distances(positives.boxes, cells.points) / cells.strides
         dfl = distribution_focal_loss(bins, distances).mean(-1)
-        weight = positives.of(predictions.logits.detach()).amax(-1).sigmoid() * positives.mask
+        weight = positives.of(predictions.logits.detach()).amax(-1).sigmoid()
+        weight = weight.clamp(min=self.least_box_weight) * positives.mask
         weight = weight / mean_over_processes(weight.sum()).clamp(min=1)
         return {
             "loss_cls": (focal * assigned.scored).sum() / mean_over_processes(assigned.count()),

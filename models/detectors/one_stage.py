@@ -95,11 +95,11 @@ class OneStageDetector(Detector):
     ) -> list[Detections]:
         """The detections in images whose `(width, height)` are `extents`."""
         return dense_detections(
-            predictions.logits[..., : self.num_classes],
+            self.limits.of_wanted_classes(predictions.logits[..., : self.num_classes]),
             self.decode(predictions.regression, grid),
             predictions.centerness,
             [cells * len(self.anchor_shapes) for cells in grid.counts],
             extents,
-            self.nms_iou,
+            self.nms_iou if self.limits.nms_iou is None else self.limits.nms_iou,
             self.limits,
         )

@@ -1,6 +1,7 @@
 """Faster R-CNN and Mask R-CNN: torchvision's two stages, on our backbones and inputs."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -17,7 +18,7 @@ from unihead_models.detectors.base import Detector, Losses, sharing_layers
 from unihead_models.parts.inputs import ImageBatch, Objects, Target
 from unihead_models.parts.layers import WIDTH, head_conv
 from unihead_models.parts.necks import FeaturePyramid
-from unihead_models.parts.postprocess import Detections
+from unihead_models.parts.postprocess import Detections, Limits
 from unihead_models.parts.regions import ChunkedMatcher, LazyMasks, mask_targets
 
 _ANCHOR_SIDES = (32, 64, 128, 256, 512)
@@ -110,13 +111,19 @@ class FasterRCNN(Detector):
             heads.mask_predictor(heads.mask_head(regions))
 
     def with_limits(
-        self, max_detections: int | None = None, min_score: float | None = None
+        self, max_detections: int | None = None, min_score: float | None = None, **others: Any
     ) -> Detector:
-        limited: Any = super().with_limits(max_detections, min_score)
+        limited: Any = super().with_limits(max_detections, min_score, **others)
         limited.rpn, limited.roi_heads = rpn, heads = (
             sharing_layers(self.rpn),
             sharing_layers(self.roi_heads),
         )
+        if limited.limits.nms_iou is not None:
+            heads.nms_thresh = limited.limits.nms_iou
+        if others.get("labels") is not None:
+            heads.box_predictor = predictor = sharing_layers(heads.box_predictor)
+            predictor._forward_hooks = predictor._forward_hooks.copy()
+            predictor.register_forward_hook(partial(_hide_unwanted, limited.limits))
         if min_score is not None:
             heads.score_thresh = min_score
         if max_detections is not None:
@@ -203,6 +210,14 @@ def _mask_loss(
     truth = torch.cat([mask_targets(*image, logits.shape[-1]) for image in images])
     own = logits[torch.arange(len(labels), device=labels.device), labels]
     return F.binary_cross_entropy_with_logits(own, truth)
+
+
+def _hide_unwanted(limits: Limits, module: nn.Module, inputs: Any, outputs: Any) -> Any:
+    """Counts the unwanted classes as background, which leaves the others' scores as they were."""
+    logits, deltas = outputs
+    background, classes = logits[:, :1], logits[:, 1:]
+    hidden = torch.cat([background, classes[:, limits.unwanted(classes)]], 1).logsumexp(1, True)
+    return torch.cat([hidden, limits.of_wanted_classes(classes)], 1), deltas
 
 
 def _match_weights(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:

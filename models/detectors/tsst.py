@@ -11,13 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from unihead_models.backbones.base import Backbone, Freezing
-from unihead_models.detectors.base import Detector, Losses, PaperRecipe, full_precision
+from unihead_models.detectors.base import (
+    Detector,
+    Losses,
+    PaperRecipe,
+    ShortRecipe,
+    full_precision,
+)
 from unihead_models.detectors.released_keys import TSST_FORM
 from unihead_models.parts.boxes import clip, from_centres
 from unihead_models.parts.inputs import ImageBatch, Objects, Target, constant
 from unihead_models.parts.layers import WIDTH, conv_block, flatten_levels
 from unihead_models.parts.losses import mean_over_processes
-from unihead_models.parts.postprocess import Detections, Limits, best_pairs, gather_boxes
+from unihead_models.parts.postprocess import (
+    Detections,
+    Limits,
+    best_pairs,
+    gather_boxes,
+    thin_out,
+)
 from unihead_models.parts.transformer.fused import apply_each, stack_of
 from unihead_models.parts.transformer.geometry import TokenLayout, sine_code
 from unihead_models.parts.transformer.layers import (
@@ -60,6 +72,7 @@ class TSST(Detector):
     size_multiple = 1
     limits = Limits(QUERIES, min_score=0)
     paper_recipe = PaperRecipe(2e-4, batch_size=8, epochs=50, gradient_clip=0.1, follows_detr=True)
+    short_recipe = ShortRecipe(max_rate_gain=1.5, gradient_clip=0.1, options={"dropout": 0.0})
     takes_tower = False
     released = TSST_FORM
 
@@ -185,13 +198,15 @@ class TSST(Detector):
 
     def detections(self, batch: ImageBatch) -> list[Detections]:
         queries, _ = self.predict(batch)
-        scores, index, labels = best_pairs(queries.logits[-1], self.limits.max_detections)
+        logits = self.limits.of_wanted_classes(queries.logits[-1])
+        scores, index, labels = best_pairs(logits, self.limits.max_detections)
         boxes = from_centres(*gather_boxes(queries.boxes[-1], index).chunk(2, -1))
         boxes = clip(boxes * batch.extents.repeat(1, 2)[:, None], batch.extents)
-        return [
+        each = (
             {"boxes": boxes[image], "scores": scores[image], "labels": labels[image]}
             for image in range(len(boxes))
-        ]
+        )
+        return [thin_out(found, self.limits) for found in each]
 
 
 class DeformableDETR(TSST):

@@ -3,15 +3,18 @@
 Values are read only on the CPU, to skip work that cannot change the result. So it also exports.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torchvision.ops import nms
 
 from unihead_models.parts import boxes as box_ops
 from unihead_models.parts.anchors import is_free_to_read
+from unihead_models.parts.inputs import constant
 
 Detections = dict[str, Tensor]
 
@@ -24,6 +27,22 @@ class Limits:
 
     max_detections: int = DETECTIONS_PER_IMAGE
     min_score: float = 0.05  # of the class alone, before any centerness
+    nms_iou: float | None = None  # None: the family's own, which for a transformer is no NMS
+    labels: tuple[int, ...] | None = None  # the only classes to report
+
+    def unwanted(self, logits: Tensor) -> Tensor:
+        """Which of the classes on the last axis are not among `labels`."""
+        return constant(
+            [self.labels is not None and n not in self.labels for n in range(logits.shape[-1])],
+            logits.device,
+            torch.bool,
+        )
+
+    def of_wanted_classes(self, logits: Tensor) -> Tensor:
+        """Scores the other classes 0, so that they take none of the `max_detections` places."""
+        if self.labels is None:
+            return logits
+        return logits.masked_fill(self.unwanted(logits), -math.inf)
 
     @property
     def pairs_per_level(self) -> int:
@@ -67,6 +86,19 @@ def _suppress(boxes: Tensor, scores: Tensor, nms_iou: float, limit: int) -> Tens
 def gather_boxes(boxes: Tensor, index: Tensor) -> Tensor:
     """Each image's boxes at its `(B, N)` indices."""
     return boxes.gather(1, index[..., None].expand(-1, -1, 4))
+
+
+def thin_out(found: Detections, limits: Limits) -> Detections:
+    """Applies `labels` and `nms_iou` to a transformer's detections, which by default need none."""
+    if limits.labels is not None:
+        wanted = (found["scores"] > 0).nonzero()[:, 0]
+        found = {name: values[wanted] for name, values in found.items()}
+    if limits.nms_iou is not None:
+        boxes = found["boxes"]
+        apart = boxes + (found["labels"] * (F.pad(boxes.flatten(), (0, 1)).max() + 1))[:, None]
+        kept = nms(apart, found["scores"], limits.nms_iou)
+        found = {name: values[kept] for name, values in found.items()}
+    return found
 
 
 def dense_detections(
