@@ -13,17 +13,32 @@ if TYPE_CHECKING:
     from unihead_models import data
     from unihead_models.deploy.inference import predict
     from unihead_models.detectors.factory import create_model, list_models
+    from unihead_models.evaluation.evaluate import evaluate
     from unihead_models.storage.released import load_released
-    from unihead_models.storage.weights import load
+    from unihead_models.storage.weights import load, save
+    from unihead_models.training.train import train
 
-__all__ = ["create_model", "data", "list_models", "load", "load_released", "predict"]
+__all__ = [
+    "create_model",
+    "data",
+    "evaluate",
+    "list_models",
+    "load",
+    "load_released",
+    "predict",
+    "save",
+    "train",
+]
 
 _MODULE_OF = {
     "create_model": "detectors.factory",
+    "evaluate": "evaluation.evaluate",
     "list_models": "detectors.factory",
     "load": "storage.weights",
     "load_released": "storage.released",
     "predict": "deploy.inference",
+    "save": "storage.weights",
+    "train": "training.train",
 }
 
 sys.meta_path.insert(0, FormerPaths())

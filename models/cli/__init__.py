@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from unihead_models.errors import UserError
 
 _EXTRA = (
+    "av",
     "faster_coco_eval",
     "filelock",
     "lightning",
@@ -22,6 +23,7 @@ _EXTRA = (
     "scipy",
     "timm",
     "typer",
+    "yaml",
 )
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 

@@ -8,37 +8,44 @@ from typing import Annotated
 from typer import Argument, Option
 
 from unihead_models.cli.parameters import (
+    Classes,
     Device,
     ImageSize,
     MaxDetections,
     ModelOptions,
+    NmsIou,
     ReleasedModel,
     Run,
-    open_model,
+    Threshold,
+    parse_options,
 )
 from unihead_models.errors import UserError
 
 
 def predict(
     run: Run,
-    images: Annotated[
-        list[Path], Argument(metavar="IMAGE_OR_FOLDER...", help="Folders include their subfolders.")
+    inputs: Annotated[
+        list[Path],
+        Argument(metavar="FILE_OR_FOLDER...", help="Images, videos, or folders with subfolders."),
     ],
-    out: Annotated[Path, Option(help="The folder for the pictures and detections.json.")],
-    threshold: Annotated[float, Option(min=0, max=1, help="The lowest score to keep.")] = 0.3,
+    out: Annotated[Path, Option(help="The folder for the copies and detections.json.")],
+    threshold: Threshold = 0.3,
+    nms_iou: NmsIou = None,
     max_detections: MaxDetections = None,
+    classes: Classes = None,
     model: ReleasedModel = None,
     option: ModelOptions = None,
     image_size: ImageSize = None,
     device: Device = "auto",
 ) -> None:
-    """Detect objects in images, and write annotated copies and JSON."""
+    """Detect objects in images and videos, and write annotated copies and JSON."""
     from unihead_models.deploy.annotate import annotate_files
+    from unihead_models.deploy.controls import Controls
+    from unihead_models.deploy.opening import open_model
 
-    if not 0 <= threshold <= 1:  # NaN passes the option's own limits.
-        raise UserError(f"--threshold must be from 0 to 1, and is {threshold}.")
-    detector = open_model(run, model, option, image_size, device)
-    annotate_files(detector, images, out, threshold, max_detections)
+    controls = Controls(threshold, nms_iou, max_detections, classes)
+    detector = open_model(run, model, parse_options(option), image_size, device)
+    annotate_files(detector, inputs, out, controls)
 
 
 def export(
@@ -47,18 +54,24 @@ def export(
     image: Annotated[
         Path | None, Option(help="The picture to check on. By default, one of the run's own.")
     ] = None,
+    threshold: Threshold = None,
+    nms_iou: NmsIou = None,
     max_detections: MaxDetections = None,
+    classes: Classes = None,
     model: ReleasedModel = None,
     option: ModelOptions = None,
     image_size: ImageSize = None,
 ) -> None:
     """Write an ONNX file, post-processing included, and check it against PyTorch."""
     from unihead_models.data.images import read_image
+    from unihead_models.deploy.controls import Controls
     from unihead_models.deploy.export import export_onnx
+    from unihead_models.deploy.opening import open_model
     from unihead_models.storage.card import card_of, with_card
     from unihead_models.storage.settings import layout_of, settings_beside
 
-    detector = open_model(run, model, option, image_size)
+    controls = Controls(threshold, nms_iou, max_detections, classes)
+    detector = open_model(run, model, parse_options(option), image_size)
     if max_detections:
         detector = with_card(detector, max_detections=max_detections)
     read = partial(read_image, pixel_range=card_of(detector).pixel_range)
@@ -66,4 +79,4 @@ def export(
     if sample is None and (layout := layout_of(settings_beside(run))):
         with suppress(UserError, OSError):  # The data may have changed since.
             sample = read(layout.load("val").files[0])
-    export_onnx(detector, file, sample)
+    export_onnx(controls.limit(detector), file, sample, threshold)

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 
 from unihead_models.cli import parameters
 from unihead_models.cli.parameters import DATA_HELP, AsJson, ModelOptions
+from unihead_models.common.checks import check_sides
 from unihead_models.common.terminal import say, show
 from unihead_models.errors import UserError
 
@@ -30,7 +31,7 @@ def data(
 
     layout = find_layout(path, DataOptions(images, orientation, keep_crowds, format))
     if sheet:
-        parameters.check_picture_path(sheet, layout)
+        summary.check_picture_path(sheet, layout)
     found = summary.summarise(layout, decode)
     if as_json:
         print(json.dumps(found))
@@ -61,7 +62,7 @@ def flops(
     as_json: AsJson = False,
 ) -> None:
     """Count a model's trainable parameters, and its multiply-adds for one image."""
-    parameters.check_sides(image_size)
+    check_sides(image_size)
     options = parameters.parse_options(option)
 
     from unihead_models.detectors.flops import count

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from unihead_models.errors import UserError
 
@@ -23,6 +23,15 @@ def read_bytes(path: Path, limit: int) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_lines(path: Path, limit: int) -> list[str]:
+    """Return a text file's lines, without the spaces around them."""
+    try:
+        text = read_bytes(path, limit).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    return [line.strip() for line in text.splitlines()]
 
 
 def read_json(path: Path) -> Any:
@@ -41,9 +50,16 @@ def checksum(path: Path) -> str:
 
 def write_bytes(path: Path, contents: bytes | memoryview) -> None:
     """Replace a file in one step, so that a kill or a full disk leaves the old one whole."""
+    with writing(path) as file:
+        file.write(contents)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """As `write_bytes`, for contents that come bit by bit. They can also be read back."""
     with _partial_file(path) as partial:
-        with partial.open("wb") as file:
-            file.write(contents)
+        with partial.open("w+b") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

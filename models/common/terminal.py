@@ -28,6 +28,12 @@ def first_few(names: Sequence[str], limit: int = 3) -> str:
     return ", ".join(names[:limit]) + rest
 
 
+def counted(count: int, noun: str) -> str:
+    """Spell "1 class" or "2,000 classes"."""
+    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending}"
+
+
 def say(line: str) -> None:
     """Print one line of commentary."""
     _notes.print(printable(line), soft_wrap=True)

@@ -1,11 +1,12 @@
-"""COCO and Pascal VOC data sets, in the layouts that labelling tools write."""
+"""COCO, Pascal VOC and YOLO data sets, in the layouts that labelling tools write."""
 
 from os import PathLike
 from pathlib import Path
 
+from unihead_models.common.choices import Format, Orientation
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.layouts import find_layout
-from unihead_models.data.options import DataOptions, Format, Orientation
+from unihead_models.data.options import DataOptions
 from unihead_models.data.splits import Layout
 
 __all__ = ["DataOptions", "DetectionDataset", "Layout", "find_layout", "load_dataset"]
@@ -20,7 +21,7 @@ def load_dataset(
     orientation: Orientation | None = None,
     keep_crowds: bool = False,
 ) -> DetectionDataset:
-    """Open one split, such as "train" or "val", of the data set in a folder or a COCO file.
+    """Open one split, such as "train" or "val", of a folder, a COCO file or a data.yaml.
 
     The keywords are those of `DataOptions`.
     """

@@ -235,12 +235,15 @@ class DetectionDataset(Dataset[tuple[Tensor, Target]]):
 
         Version 1, which earlier runs hold, covers only the sizes and the boxes.
         """
+        name = self.name
+        if self.part != "whole":  # Stored runs spell a part of an undivided data set this way.
+            name = name.replace("of the images", "of all")
         if version == 1:
-            return f"{self.name} ({self._version_1_digest})"
+            return f"{name} ({self._version_1_digest})"
         flags = np.array([self.crowd, self.difficult, self.ignored])
         arrays = self.identities(), self.sizes, self._starts, self.boxes, self.labels, flags
         masks = np.frombuffer(self._segmentations.buffer, np.uint8)
-        return f"{self.name} ({_digest(self.classes, *arrays, masks, np.array([self._upright]))})"
+        return f"{name} ({_digest(self.classes, *arrays, masks, np.array([self._upright]))})"
 
     def _check_size(self, index: int, actual: Size) -> None:
         if (labelled := self.size(index)) != actual:

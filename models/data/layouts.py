@@ -13,27 +13,35 @@ from unihead_models.data.places import SPLIT_NAME, Places, split_in
 from unihead_models.data.splits import WHOLE, Layout
 from unihead_models.data.survey import Reader
 from unihead_models.data.voc import VocPart, holds_voc, split_lists, voc_readers
+from unihead_models.data.yolo import yolo_readers
+from unihead_models.data.yolo_yaml import YAML_SUFFIXES, may_be_yolo, read_description
 from unihead_models.errors import UserError
 
 _COCO_FILE = re.compile(r"(?:instances|image_info)_(.+)\.json", re.IGNORECASE)
 
 
 def find_layout(path: Path, options: DataOptions = DataOptions()) -> Layout:  # noqa: B008
-    """Find the COCO or Pascal VOC data set in a folder, or in one COCO file."""
+    """Find the data set in a folder, a COCO file or a YOLO data.yaml."""
     if not path.exists():
         raise UserError(f"{path} does not exist.")
-    found = [_coco_file(path)] if path.is_file() else _coco(path) if options.format != "voc" else []
-    if options.format != "coco":
-        found = found + _voc(path) or _voc_next_door(path)
+    if path.is_file():
+        found = [_yolo_file(path) if path.suffix.lower() in YAML_SUFFIXES else _coco_file(path)]
+    else:
+        finders = {"coco": _coco, "yolo": _yolo, "voc": _voc}
+        wanted = [options.format] if options.format else list(finders)
+        found = [layout for format in wanted for layout in finders[format](path)]
+        if not found and "voc" in wanted:
+            found = _voc_next_door(path)
     if len(found) > 1:
         raise UserError(
             f"The labels could be {found[0]}, or {found[1]}. Choose a kind with --format, or give "
-            "--data the JSON file or the folder of XML files itself."
+            "--data the JSON or YAML file, or the folder of XML files itself."
         )
     if not found:
         raise UserError(
             f"Found no data set in {path}. Expected annotations/instances_<split>.json or "
-            "<split>/_annotations.coco.json (COCO), or images with XML files (Pascal VOC)."
+            "<split>/_annotations.coco.json (COCO), images with XML files (Pascal VOC), or a "
+            "data.yaml that gives `train`, `val` and `names` (YOLO)."
         )
     return replace(found[0], options=options)
 
@@ -62,6 +70,15 @@ def _coco_reader(file: Path, split: str) -> Reader:
     folder = file.absolute().parent
     root = folder.parent if folder.name.lower() == "annotations" else folder
     return partial(read_coco, file, Places(root, folder, split))
+
+
+def _yolo(root: Path) -> list[Layout]:
+    files = [root / name for name in list_files(root, YAML_SUFFIXES)]
+    return [_yolo_file(file) for file in files if may_be_yolo(file)]
+
+
+def _yolo_file(file: Path) -> Layout:
+    return Layout(file, "YOLO", yolo_readers(read_description(file)))
 
 
 def _voc(root: Path) -> list[Layout]:

@@ -17,9 +17,10 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from unihead_models.data.dataset import DetectionDataset, Target
 from unihead_models.data.transforms import Augmentation, resize_image
+from unihead_models.data.variation import Sample, Variation
 from unihead_models.errors import UserError
 
-Draws = list[tuple[int, int]]  # For each image of a batch, its index and its random seed.
+Draws = list[tuple[int, int, int]]  # For each image of a batch: its index, its seed and the epoch.
 
 _SHAPES_PER_OCTAVE = 3  # Images are alike if their aspect ratios are within 2^(1/3).
 
@@ -73,7 +74,7 @@ class SimilarShapeSampler(Sampler[Draws]):
         draws = np.stack([order, random.integers(1 << 62, size=len(order))], axis=1)
         for step in draws.reshape(self._layout)[random.permutation(self._steps)]:
             for share in step[:, self._rank]:
-                yield [(index, seed) for index, seed in share.tolist()]
+                yield [(index, seed, self._epoch) for index, seed in share.tolist()]
 
 
 @dataclass
@@ -81,22 +82,34 @@ class _Batches(Dataset[Batch]):
     dataset: DetectionDataset
     image_size: tuple[int, int]
     augmentation: Augmentation | None
+    variation: Variation | None = None
 
     def __getitem__(self, draws: Draws) -> Batch:
-        batch = Batch([index for index, _ in draws], [], [])
+        batch = Batch([index for index, *_ in draws], [], [])
         try:
-            for index, seed in draws:
-                image = self.dataset.pixels(index)
+            for index, seed, epoch in draws:
                 if self.augmentation is None:
-                    image = resize_image(image, *self.image_size)
+                    image = resize_image(self.dataset.pixels(index), *self.image_size)
                 else:
-                    target_at = partial(self.dataset.target, index)
-                    image, target = self.augmentation(image, target_at, Random(seed))
+                    image, target = self._augmented(index, epoch, self.augmentation, Random(seed))
                     batch.targets.append(target)
                 batch.images.append(image)
         except UserError as error:
             return batch._replace(problem=str(error))
         return batch
+
+    def _augmented(
+        self, index: int, epoch: int, plain: Augmentation, random: Random
+    ) -> tuple[Tensor, Target]:
+        def sample(index: int) -> Sample:
+            return self.dataset.pixels(index), partial(self.dataset.target, index)
+
+        def another() -> Sample:
+            return sample(random.randrange(len(self.dataset)))
+
+        if self.variation and self.variation.applies(epoch, random):
+            return self.variation(sample(index), another, plain, random)
+        return plain(*sample(index), random)
 
 
 def training_loader(
@@ -105,9 +118,10 @@ def training_loader(
     sampler: SimilarShapeSampler,
     workers: int,
     device: torch.device,
+    variation: Variation | None = None,
 ) -> DataLoader[Batch]:
     """Load augmented batches with their targets."""
-    batches = _Batches(dataset, augmentation.image_size, augmentation)
+    batches = _Batches(dataset, augmentation.image_size, augmentation, variation)
     return _loader(batches, sampler, workers, device)
 
 
@@ -119,7 +133,7 @@ def scoring_loader(
     device: torch.device,
 ) -> DataLoader[Batch]:
     """Load images one at a time: padding to a neighbour's size would change their detections."""
-    draws = [[(index, 0)] for index in indices]
+    draws = [[(index, 0, 0)] for index in indices]
     return _loader(_Batches(dataset, image_size, None), draws, workers, device)
 
 

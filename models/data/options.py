@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
 
-from unihead_models.errors import UserError
-
-Format = Literal["coco", "voc"]
-Orientation = Literal["upright", "stored"]
+from unihead_models.common.checks import check_choice
+from unihead_models.common.choices import Format, Orientation
 
 
 @dataclass(frozen=True)
@@ -20,6 +17,7 @@ class DataOptions:
     format: Format | None = None  # which labels to read, where a folder has two kinds
 
     def __post_init__(self) -> None:
-        for name, kind in (("orientation", Orientation), ("format", Format)):
-            if (value := getattr(self, name)) not in (None, *get_args(kind)):
-                raise UserError(f"{name} is {' or '.join(get_args(kind))}, and got {value!r}.")
+        check_choice("orientation", self.orientation, Orientation)
+        check_choice("format", self.format, Format)
+        if self.images is not None:  # Python's callers may give text.
+            object.__setattr__(self, "images", Path(self.images))

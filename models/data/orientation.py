@@ -8,9 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from unihead_models.data.options import Orientation
+from unihead_models.common.choices import Orientation
 from unihead_models.data.records import LabelledImage, LabelledObject, Size, Split
 from unihead_models.errors import UserError
 
@@ -101,17 +99,11 @@ def _is_polygon(found: LabelledObject) -> bool:
 
 def _unstretch(image: LabelledImage) -> LabelledImage:
     width, height = image.size(upright=False)
-    scale = np.array([height / width, width / height])
-
-    def scaled(coordinates: Sequence[float]) -> list[float]:
-        return (np.array(coordinates, np.float64).reshape(-1, 2) * scale).ravel().tolist()
 
     def correct(found: LabelledObject) -> LabelledObject:
-        x0, y0, x1, y1 = scaled(found.box)
         try:
-            outlines = list(map(scaled, found.segmentation))
+            return found.scaled(height / width, width / height)._replace(written_box=found.box)
         except (TypeError, ValueError) as error:
             raise UserError(f"{image.file} has a polygon that is not x, y coordinates.") from error
-        return found._replace(box=(x0, y0, x1, y1), segmentation=outlines, written_box=found.box)
 
     return image._replace(objects=[correct(o) if _is_polygon(o) else o for o in image.objects])

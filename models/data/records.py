@@ -1,10 +1,12 @@
-"""What the COCO and VOC readers return, and the rules for values that they share."""
+"""What the readers of each format return, and the rules for values that they share."""
 
 import math
 import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from unihead_models.data.contrast import PixelRange
 from unihead_models.data.images import Header
@@ -40,6 +42,15 @@ class LabelledObject(NamedTuple):
         box = (x - dx, y - dy, x + dx, y + dy) if min(width, height) > 0 else self.box
         return self._replace(box=box, written_box=self.box)
 
+    def scaled(self, x: float, y: float) -> "LabelledObject":
+        """Return the object with its box and any polygons multiplied along each axis."""
+        x0, y0, x1, y1 = self.box
+        outlines = self.segmentation and [
+            (np.array(outline, np.float64).reshape(-1, 2) * (x, y)).ravel().tolist()
+            for outline in self.segmentation
+        ]
+        return self._replace(box=(x0 * x, y0 * y, x1 * x, y1 * y), segmentation=outlines)
+
 
 class LabelledImage(NamedTuple):
     """One image file and its objects."""
@@ -68,12 +79,13 @@ class LabelledImage(NamedTuple):
 class Split:
     """The annotations of a set of images."""
 
-    format: Literal["COCO", "VOC"]
+    format: Literal["COCO", "VOC", "YOLO"]
     classes: list[str]
     categories: list[tuple[Id, int]]  # a category's id in results files, and its label
     images: list[LabelledImage]
     notes: tuple[str, ...] = ()  # on files that the reader passed over, or rules that it applied
     from_label_studio: bool = False
+    in_fractions: bool = False  # whether coordinates are still fractions of each image's size
     upright: bool = True  # whether EXIF rotations are applied
     pixel_range: PixelRange | None = None
 

@@ -81,9 +81,10 @@ class Layout:
         if val_split or self.has_val_apart_from(source):
             return self.load(source), self.load(val_split or "val")
         rest, fifth = hold_out_fifth(self._survey.read(source), version)
+        whole = "the images" if source == WHOLE else source
         return (
-            DetectionDataset(rest, f"four fifths of {source}", source, "rest"),
-            DetectionDataset(fifth, f"a fixed fifth held out of {source}", source, "fifth"),
+            DetectionDataset(rest, f"four fifths of {whole}", source, "rest"),
+            DetectionDataset(fifth, f"a fixed fifth held out of {whole}", source, "fifth"),
         )
 
     def has_val_apart_from(self, train: str) -> bool:

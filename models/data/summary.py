@@ -1,20 +1,19 @@
 """`unihead data`: what a data set holds, what is wrong with it, and a sheet of samples."""
 
-import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from unihead_models.common.drawing import draw_objects, encode_image
-from unihead_models.common.files import write_bytes
+from unihead_models.common.drawing import SHEET_CELL, SHEET_SAMPLES, draw_objects, save_sheet
+from unihead_models.common.files import check_writable
 from unihead_models.common.terminal import progress_bar, show, show_table
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.splits import WHOLE, Layout
 from unihead_models.errors import UserError
 
-_SHEET_COLUMNS, _SHEET_SAMPLES, _CELL, _GAP = 4, 12, 440, 6
 _MAX_ERRORS = 20  # for each split
 
 
@@ -64,15 +63,20 @@ def show_summary(summary: dict[str, Any]) -> None:
 
 def draw_sheet(dataset: DetectionDataset, path: Path) -> None:
     """Draw evenly spaced images of a split, with the objects that training would use."""
-    count = min(len(dataset), _SHEET_SAMPLES)
+    count = min(len(dataset), SHEET_SAMPLES)
     pictures = [_sample(dataset, i) for i in np.linspace(0, len(dataset) - 1, count, dtype=int)]
-    width, height = (max(picture.size[axis] for picture in pictures) + _GAP for axis in (0, 1))
-    columns = min(count, _SHEET_COLUMNS)
-    sheet = Image.new("RGB", (columns * width, math.ceil(count / columns) * height), "white")
-    for position, picture in enumerate(pictures):
-        row, column = divmod(position, columns)
-        sheet.paste(picture, (column * width + _GAP // 2, row * height + _GAP // 2))
-    write_bytes(path, encode_image(sheet, path))
+    save_sheet(pictures, path)
+
+
+def check_picture_path(path: Path, layout: Layout) -> None:
+    """Raise if a picture cannot be written to `path`, or would replace one of the data's images."""
+    check_writable(path)
+    for split in layout.splits if path.exists() else ():
+        files: list[Path] = []
+        with suppress(UserError):  # A broken split is reported when it is used.
+            files = [Path(file) for file in layout.load(split).files]
+        if any(file.name == path.name and file.samefile(path) for file in files):
+            raise UserError(f"{path} is one of the data set's images, so it is left alone.")
 
 
 def _counts(dataset: DetectionDataset) -> dict[str, Any]:
@@ -106,7 +110,7 @@ def _decoding_errors(dataset: DetectionDataset, decoded: set[str]) -> list[str]:
 
 
 def _sample(dataset: DetectionDataset, index: int) -> Image.Image:
-    small = ImageOps.contain(dataset.image(index), (_CELL, _CELL))
+    small = ImageOps.contain(dataset.image(index), (SHEET_CELL, SHEET_CELL))
     target = dataset.target(index, small.size)
     boxes, labels = target["boxes"].tolist(), target["labels"].tolist()
     masks = [mask.numpy() for mask in target.get("masks", ())]

@@ -45,7 +45,7 @@ class Survey:
             if span:
                 note = f"Images of more than 8 bits span {span[0]:g} to {span[1]:g}."
                 split = replace(split, pixel_range=span, notes=(*split.notes, note))
-        return split
+        return _in_pixels(split) if split.in_fractions else split
 
     def _everything(self, used: Reader, its_split: Split) -> list[Split]:
         splits = []
@@ -75,6 +75,14 @@ def _with_headers(split: Split) -> Split:
             return image
 
     return replace(split, images=map_files(read, split.images))
+
+
+def _in_pixels(split: Split) -> Split:
+    images = []
+    for image in split.images:
+        size = image.size(split.upright)
+        images.append(image._replace(objects=[found.scaled(*size) for found in image.objects]))
+    return replace(split, images=images, in_fractions=False)
 
 
 def _measure_range(splits: Sequence[Split]) -> PixelRange | None:

@@ -18,18 +18,24 @@ Scaling = Literal["fixed", "multiscale", "crop"]
 _MIN_BOX_SIDE = 1e-2  # Pixels. Rounding could turn a thinner box inside out.
 
 
-def resize_image(image: Tensor, short: int, long: int | None) -> Tensor:
+def fitted_size(image: Tensor, short: int, long: int | None) -> Size:
     """Scale an image's short side to `short`, or by less if its long side would pass `long`."""
-    sides = image.shape[-2:]
+    sides = _size(image)
     scale = short / min(sides)
     if long is not None:
         scale = min(scale, long / max(sides))
-    return functional.resize(image, [max(1, round(side * scale)) for side in sides])
+    width, height = (max(1, round(side * scale)) for side in sides)
+    return width, height
+
+
+def resize_image(image: Tensor, short: int, long: int | None) -> Tensor:
+    """Resize an image to its `fitted_size`."""
+    return functional.resize(image, list(fitted_size(image, short, long)[::-1]))
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """A random flip and a resize. Sizes below are for a short side of 800, and scale with it.
+    """The papers' flip and resize. Sizes below are for a short side of 800, and scale with it.
 
     - "fixed" resizes to `image_size`.
     - "multiscale" draws the short side from 480 to 960.
@@ -39,6 +45,7 @@ class Augmentation:
 
     image_size: tuple[int, int]
     scaling: Scaling = "fixed"
+    flip: bool = True
 
     def __call__(self, image: Tensor, target_at: TargetAt, random: Random) -> tuple[Tensor, Target]:
         """Change an image and its objects. `target_at` is asked for them once, after a resize."""
@@ -59,7 +66,7 @@ class Augmentation:
                 target_at = partial(_resize, cropped, _size(image))
         image = resize_image(image, scaled(side), long)
         target = target_at(_size(image))
-        if random.random() < 0.5:
+        if random.random() < 0.5 and self.flip:
             image, target = _flip(image, target)
         boxes = target["boxes"]
         keep = (boxes[:, 2:] - boxes[:, :2] > _MIN_BOX_SIDE).all(dim=1)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from unihead_models.common.files import read_bytes
+from unihead_models.common.files import read_lines
 from unihead_models.data.folders import FileFinder, list_files, subfolders
 from unihead_models.data.images import IMAGE_SUFFIXES
 from unihead_models.data.options import DataOptions
@@ -132,11 +132,7 @@ def _xml_names(folder: Path) -> list[str]:
 
 
 def _lines(file: Path) -> list[str]:
-    try:
-        text = read_bytes(file, MAX_LIST_BYTES).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-    return [line.strip() for line in text.splitlines()]
+    return read_lines(file, MAX_LIST_BYTES)
 
 
 def _is_for_a_class(file: Path) -> bool:

@@ -35,15 +35,21 @@ _TRACED_SIZE = (300, 420)
 
 
 class _Detect(nn.Module):
-    def __init__(self, detector: Detector) -> None:
+    def __init__(self, detector: Detector, threshold: float | None = None) -> None:
         super().__init__()
-        self.detector = detector
+        self.detector, self.threshold = detector, threshold
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.detector.detect(image)
+        boxes, scores, labels = self.detector.detect(image)
+        if not self.threshold:
+            return boxes, scores, labels
+        kept = (scores >= self.threshold).nonzero()[:, 0]
+        return boxes[kept], scores[kept], labels[kept]
 
 
-def export_onnx(model: Detector, path: Path, sample: Image.Image | None = None) -> None:
+def export_onnx(
+    model: Detector, path: Path, sample: Image.Image | None = None, threshold: float | None = None
+) -> None:
     """Write a graph from a `(3, H, W)` image of any size to its `boxes`, `scores` and `labels`.
 
     Nothing is written unless ONNX Runtime agrees with PyTorch on `sample`, at two sizes.
@@ -58,7 +64,7 @@ def export_onnx(model: Detector, path: Path, sample: Image.Image | None = None) 
     check_writable(path)
 
     say(f"Exporting {card.name}. Tracing it for images of any size can take a few minutes.")
-    detect = _Detect(model).eval()
+    detect = _Detect(model, threshold).eval()
     try:
         contents = _trace(detect, replace(card, seen=None).header())
     except torch.onnx.OnnxExporterError as error:  # Some of timm's backbones fix the image's size.

@@ -8,7 +8,7 @@ the images in which that class occurs or was detected.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from pycocotools import mask as mask_utils
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.records import id_key
 from unihead_models.deploy.crowding import COCO_LIMIT
-from unihead_models.deploy.inference import Detections
+from unihead_models.deploy.detections import Detections
 
 Kind = Literal["bbox", "segm"]
 Annotation = dict[str, Any]
@@ -69,8 +69,9 @@ def score_coco(
     kind: Kind,
     by_size: bool = True,
     limit: int = COCO_LIMIT,
+    labels: Collection[int] | None = None,
 ) -> CocoScores:
-    """Score each image's best `limit` detections of each class.
+    """Score each image's best `limit` detections of each class, or of each of `labels`.
 
     Without `by_size` it does a quarter of the work.
     """
@@ -81,6 +82,8 @@ def score_coco(
     objects = _by_class([dataset.labels[dataset.objects_of(i)] for i in range(len(dataset))])
     detections = _by_class([image.labels for image in found])
     for label, places in objects.items():
+        if labels is not None and label not in labels:
+            continue
         truth = [_object(dataset, index, n, kind) for index, n in places.tolist()]
         places = detections.get(label, places[:0])
         results = [_detection(found[index], index, n, kind) for index, n in places.tolist()]

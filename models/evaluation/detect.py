@@ -6,7 +6,8 @@ from unihead_models.common.devices import default_workers
 from unihead_models.common.terminal import first_few, progress_bar, say
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.loading import scoring_loader
-from unihead_models.deploy.inference import Detections, detect
+from unihead_models.deploy.detections import Detections
+from unihead_models.deploy.inference import detect
 from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.storage.card import card_of
@@ -32,7 +33,7 @@ def detect_images(
     for batch in scoring_loader(dataset, card_of(model).image_size, indices, workers, device):
         if batch.problem:
             raise UserError(batch.problem)
-        found = detect(model, batch.images[0], dataset.size(batch.indices[0]))
+        (found,) = detect(model, batch.images, [dataset.size(batch.indices[0])])
         yield found.with_classes(dataset.classes)
 
 

@@ -1,7 +1,7 @@
 """An evaluation's figures, as a dict, as tables and as precision-recall plots."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from unihead_models.common.plotting import name_font, save_figure
-from unihead_models.common.terminal import cell, printable, show, show_table
+from unihead_models.common.terminal import cell, counted, printable, show, show_table
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.deploy.crowding import COCO_LIMIT
-from unihead_models.deploy.inference import Detections
+from unihead_models.deploy.detections import Detections
 from unihead_models.evaluation.coco import CocoScores, score_coco
+from unihead_models.evaluation.outcomes import Outcomes
 from unihead_models.evaluation.voc import score_voc
 
 MAX_PLOTTED_CLASSES = 80
@@ -24,14 +25,21 @@ class Report:
     """The scores of each image's detections on a data set."""
 
     def __init__(
-        self, dataset: DetectionDataset, found: Sequence[Detections], limit: int = COCO_LIMIT
+        self,
+        dataset: DetectionDataset,
+        found: Sequence[Detections],
+        limit: int = COCO_LIMIT,
+        labels: Sequence[int] | None = None,
     ) -> None:
+        """With `labels`, only those classes are scored, and `found` must have no others."""
         self._dataset, self._limit = dataset, limit
-        self._boxes = score_coco(dataset, found, "bbox", limit=limit)
+        self._labels = range(len(dataset.classes)) if labels is None else labels
+        self._boxes = score_coco(dataset, found, "bbox", limit=limit, labels=labels)
         self._masks: CocoScores | None = None
         if dataset.has_masks and any(image.masks is not None for image in found):
-            self._masks = score_coco(dataset, found, "segm", limit=limit)
+            self._masks = score_coco(dataset, found, "segm", limit=limit, labels=labels)
         self._voc = score_voc(dataset, found) if dataset.format == "VOC" else None
+        self.outcomes = Outcomes(dataset, found, self._labels)
         scored = dataset.labels[~(dataset.crowd | dataset.difficult)]
         self._objects = np.bincount(scored, minlength=len(dataset.classes)).tolist()
 
@@ -45,14 +53,19 @@ class Report:
             **self._boxes.summary(),
             **{f"mask_{key}": value for key, value in masks.items()},
             **self._voc_means(),
+            "best_threshold": self.outcomes.threshold,
+            **self.outcomes.figures(),
             "per_class": {
-                name: self._class_figures(label) for label, name in enumerate(self._dataset.classes)
+                self._dataset.classes[n]: self._class_figures(n) | self.outcomes.figures(n)
+                for n in self._labels
             },
         }
 
     def show(self) -> None:
-        """Print the scores of the whole split and of each class."""
-        show(f"Scores on {self._dataset.name}, {len(self._dataset):,} images:")
+        """Print the scores of the whole split and of each class, if it has any objects."""
+        if not len(self._dataset.labels):
+            return
+        show(f"Scores on {self._dataset.name}, {counted(len(self._dataset), 'image')}:")
         kinds = {"boxes": self._boxes, "masks": self._masks}
         summaries = {kind: scores.summary() for kind, scores in kinds.items() if scores}
         columns = ("AP", "AP50", "AP75", "APs", "APm", "APl", f"AR{self._limit}")
@@ -61,16 +74,22 @@ class Report:
         if means := self._voc_means():
             old, new = map(cell, means.values())
             show(f"Pascal VOC mAP: {old} by the 2007 rule, {new} by the 2012 rule")
-        per_class = [self._class_figures(label) for label in range(len(self._objects))]
-        named = zip(self._dataset.classes, per_class, strict=True)
-        show_table(("class", *per_class[0]), [(n, *row.values()) for n, row in named])
+        self._show_classes(self._class_figures)
+        if self.outcomes.threshold is not None:
+            precision, recall, f1 = map(cell, self.outcomes.figures().values())
+            threshold = math.floor(self.outcomes.threshold * 1e4) / 1e4
+            show(
+                f"The best F1 at IoU 0.5 is {f1}, with --threshold {threshold}: precision "
+                f"{precision}, recall {recall}."
+            )
+            self._show_classes(self.outcomes.figures)
 
     def plot(self, path: Path) -> None:
         """Plot the boxes' precision against recall, for all classes and for the commonest each."""
         curves = self._boxes.curves()
         present = [label for label in range(curves.shape[2]) if curves[0, 0, label] >= 0]
         commonest = sorted(present, key=lambda label: -self._objects[label])[:MAX_PLOTTED_CLASSES]
-        panels = [("all classes", present)] if present else []
+        panels = [("all classes", present)] if len(present) > 1 else []
         panels += [(self._dataset.classes[label], [label]) for label in sorted(commonest)]
         columns = max(1, min(len(panels), max(4, math.isqrt(len(panels)))))
         rows = max(1, math.ceil(len(panels) / columns))
@@ -89,10 +108,14 @@ class Report:
                 figure.legend(loc="outside lower center", ncols=3, frameon=False)
         save_figure(figure, path)
 
+    def _show_classes(self, figures: Callable[[int], dict[str, float | None]]) -> None:
+        rows = [(self._dataset.classes[n], *figures(n).values()) for n in self._labels]
+        show_table(("class", *figures(self._labels[0])), rows)
+
     def _voc_means(self) -> dict[str, float | None]:
         if self._voc is None:
             return {}
-        scored = [pair for pair in self._voc if pair]
+        scored = [pair for label in self._labels if (pair := self._voc[label])]
         means = np.mean(scored, axis=0).tolist() if scored else (None, None)
         return {"mAP_voc07": means[0], "mAP_voc12": means[1]}
 

@@ -25,7 +25,7 @@ from unihead_models.data import DetectionDataset, Layout
 from unihead_models.data.coco import Entry, for_each_entry, look_up, read_box
 from unihead_models.data.masks import Rle, to_rle
 from unihead_models.data.records import id_key, number
-from unihead_models.deploy.inference import Detections
+from unihead_models.deploy.detections import Detections
 from unihead_models.errors import UserError
 from unihead_models.evaluation.choice import default_split
 from unihead_models.evaluation.coco import to_xywh

@@ -10,7 +10,7 @@ import numpy as np
 from pycocotools import mask as mask_utils
 
 from unihead_models.data.dataset import DetectionDataset
-from unihead_models.deploy.inference import Detections
+from unihead_models.deploy.detections import Detections
 from unihead_models.evaluation.coco import to_xywh
 
 _MIN_IOU = 0.5

@@ -90,7 +90,9 @@ def card_of(model: Detector) -> ModelCard:
     """Return the card of a model that `load` or `ModelCard.build` made."""
     card = getattr(model, "card", None)
     if not isinstance(card, ModelCard):
-        raise UserError("This model has no class names or image size. Open it with `load`.")
+        raise UserError(
+            "This model has no class names or image size. `save` it with them, and `load` it."
+        )
     return card
 
 

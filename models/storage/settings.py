@@ -9,7 +9,7 @@ from unihead_models.data import DataOptions, Layout, find_layout
 from unihead_models.errors import UserError
 
 SETTINGS = "settings.json"
-SETTINGS_VERSION = 2
+SETTINGS_VERSION = 3
 Settings = dict[str, Any]
 
 

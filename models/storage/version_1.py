@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from unihead_models.data import Layout
 from unihead_models.data.splits import WHOLE
+from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
+from unihead_models.storage.card import card_of
 from unihead_models.storage.seen import SeenImages
 from unihead_models.storage.settings import Settings, layout_of, settings_beside, version_of
 from unihead_models.storage.weights import is_ours, read_card
@@ -23,8 +25,13 @@ class Recollection(NamedTuple):
     is_contradicted: bool = False  # whether the data is known not to be what the run had
 
 
-def recall(weights: Path, layout: Layout) -> Recollection:
+def recall(weights: Path | Detector, layout: Layout) -> Recollection:
     """Return what `weights` were trained on, for using them with the data set `layout`."""
+    if isinstance(weights, Detector):  # Its folder is no longer known.
+        card = card_of(weights)
+        return (
+            Recollection(card.seen) if card.read_from_version > 1 else _assume_the_defaults(layout)
+        )
     if not is_ours(weights):
         return Recollection(None)
     card = read_card(weights)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from unihead_models.common.checks import short_and_long
 from unihead_models.common.files import write_bytes
+from unihead_models.data.records import class_name
 from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.storage.card import PAPER_IMAGE_SIZE, ModelCard, card_of
@@ -25,7 +28,45 @@ _CHECKSUM = "sha256"
 _IMPLAUSIBLE = 1e20  # One in four random float32 values is larger.
 
 
-def save(model: Detector, path: Path) -> None:
+def save(
+    detector: Detector,
+    path: str | PathLike[str],
+    classes: Sequence[str] | None = None,
+    image_size: tuple[int, int] | None = None,
+) -> None:
+    """Write a detector from `create_model` or `load` as a weights file, for `load` to open.
+
+    Args:
+        classes: The name of each label.
+        image_size: The short side of its training images, and the limit on their long side.
+            A detector from `load` knows both already.
+    """
+    for wrapped in ("_orig_mod", "module", "_orig_mod"):  # by torch.compile and by DDP
+        detector = getattr(detector, wrapped, detector)
+    if not isinstance(detector, Detector):
+        raise UserError(
+            f"save takes a detector from `create_model`; got {type(detector).__name__}."
+        )
+    card = getattr(detector, "card", None)
+    classes = card.classes if card and classes is None else classes
+    sides = short_and_long(image_size) or (card and card.image_size)
+    if classes is None or sides is None:
+        raise UserError("This detector was not opened with `load`, so give classes and image_size.")
+    names = [] if isinstance(classes, str | Mapping) else list(map(class_name, classes))
+    if not len(names) == len(set(names)) == detector.num_classes:
+        raise UserError(
+            f"classes must be a list of {detector.num_classes} different names, one for each "
+            f"label, with no background; got {classes!r}."
+        )
+    card = card or ModelCard(detector.name, names, sides, detector.options)
+    with torch.random.fork_rng([]):  # The caller may be in the middle of training.
+        rebuilt = replace(card, classes=names, image_size=sides).build()
+    # This refuses replaced layers now, rather than when the file is opened.
+    copy_weights(detector.state_dict(), rebuilt, "the detector")
+    write(rebuilt, Path(path))
+
+
+def write(model: Detector, path: Path) -> None:
     """Write a model's weights and card, in one step."""
     tensors = {key: value.cpu().contiguous().clone() for key, value in model.state_dict().items()}
     header = card_of(model).header()
@@ -99,7 +140,7 @@ def load_checkpoint(
     return ModelCard(name, classes, PAPER_IMAGE_SIZE, model.options).attach(model).eval()
 
 
-def copy_weights(tensors: Mapping[str, Tensor], model: Detector, source: Path) -> None:
+def copy_weights(tensors: Mapping[str, Tensor], model: Detector, source: Path | str) -> None:
     """Load `tensors` into `model`. A key that is missing, left over or misshapen is an error."""
     own = model.state_dict()
     faults = {

@@ -47,8 +47,9 @@ class Machine:
         if gpus is not None and per_node > gpus:
             raise UserError(f"{per_node} processes need a GPU each, and PyTorch finds {gpus}.")
         if precision == "auto":
-            # On a CPU the fused kernels compute in float32, and casting only adds to their work.
-            precision = "32"
+            # Without instructions for it, a CPU would only emulate bfloat16.
+            is_native = chosen.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+            precision = "bf16" if is_native else "32"
             if gpus:
                 precision = "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "16"
         if precision == "16" and not gpus:

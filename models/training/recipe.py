@@ -7,12 +7,14 @@ import torch
 from torch import nn
 
 from unihead_models.backbones.catalog import backbone_class
+from unihead_models.common.choices import Strength
 from unihead_models.data.transforms import Scaling
 from unihead_models.detectors.factory import parse_name
 from unihead_models.storage.card import PAPER_IMAGE_SIZE
 
 # The papers' runs take at least this many steps, so one that takes fewer is called short.
 LONG_RUN_STEPS = 10_000
+LARGE_DATA_SET = 50_000  # From this many images, the papers' augmentation is enough.
 
 _MIN_STEPS_PER_EPOCH = 50  # The default batch shrinks to give this many.
 _MIN_STEPS = 1_000  # The default epochs grow to give this many,
@@ -38,6 +40,10 @@ class Recipe:
     warmup_steps: int
     drop_after_epochs: tuple[int, ...] | None  # None: hold for half the run, then fall to zero
     gradient_clip: float | None
+    augment: Strength
+    flip: bool
+    average: bool  # whether the weights that are scored and saved are a moving average
+    short_run: bool  # whether the family's own changes for a short run apply
 
     def schedule(self, step: int) -> float:
         """Return the fraction of the learning rate to use at a step, counting from 0."""
@@ -78,12 +84,15 @@ def make_recipe(
     batch_size: int | None = None,
     image_size: tuple[int, int] | None = None,
     learning_rate: float | None = None,
+    augment: Strength | None = None,
+    flip: bool = True,
+    average: bool | None = None,
     batch_multiple: int = 1,
     pretrained: bool = True,
 ) -> Recipe:
     """Fill in what the user left open. On a data set of COCO's size, this is the paper's recipe."""
     family, _, backbone = parse_name(model)
-    paper = family.paper_recipe
+    paper, short = family.paper_recipe, family.short_recipe
     is_detr = paper.follows_detr
 
     if batch_size is None:
@@ -101,28 +110,29 @@ def make_recipe(
         # Adam's noise falls with the root of the batch. And it moves a weight by about the rate
         # at each step, so fewer steps need a higher rate, up to where training turns unstable.
         gain = math.sqrt(batch_size / paper.batch_size) * max(1, LONG_RUN_STEPS / steps)
-        learning_rate = paper.learning_rate * min(gain, 1 if is_detr else 4)
+        limit = 1 if is_detr and not is_short else short.max_rate_gain
+        learning_rate = paper.learning_rate * min(gain, limit)
 
-    clip = paper.gradient_clip
     if is_detr:
         factors = {"backbone.": 0.1, "sampling_offsets": 0.1}
         decay, drops = 1e-4, [0.8]
     else:
-        # The raised rate is for new layers: it would wipe out learnt features and scatter offsets.
-        factors = {"backbone.": 0.5, "offset": 0.1} if is_short else {}
+        factors = {}
         decay = backbone_class(backbone).weight_decay
         drops = [3 / 4 if epochs >= 36 else 2 / 3, 11 / 12]
-        if is_short:
-            clip = 1.0  # A short run has no time to recover from one wild batch.
+    if is_short:
+        factors = dict(short.rate_factors)
     if not pretrained:
         factors.pop("backbone.", None)
+    augment = augment or ("paper" if images >= LARGE_DATA_SET else "standard")
+    scaling: Scaling = "crop" if is_detr else "multiscale" if epochs >= 24 else "fixed"
 
     return Recipe(
         epochs=epochs,
         batch_size=batch_size,
         steps_per_epoch=steps_per_epoch,
         image_size=image_size or PAPER_IMAGE_SIZE,
-        scaling="crop" if is_detr else "multiscale" if epochs >= 24 else "fixed",
+        scaling=scaling if augment == "paper" else "fixed",
         learning_rate=learning_rate,
         rate_factors=factors,
         # Adam scales its steps by the gradients of the last 1 / (1 - β2) steps. That memory is
@@ -132,5 +142,9 @@ def make_recipe(
         decay_norms=is_detr,
         warmup_steps=0 if is_detr and not is_short else min(500, steps // 10),
         drop_after_epochs=None if is_short else tuple(round(epochs * at) for at in drops),
-        gradient_clip=clip,
+        gradient_clip=short.gradient_clip if is_short else paper.gradient_clip,
+        augment=augment,
+        flip=flip,
+        average=augment != "paper" if average is None else average,
+        short_run=is_short,
     )

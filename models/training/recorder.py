@@ -9,6 +9,7 @@ from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch.loggers import Logger
 from rich.progress import TaskID
 
 from unihead_models.common.terminal import progress_bar, say
@@ -17,7 +18,13 @@ from unihead_models.storage import weights
 from unihead_models.storage.card import card_of
 from unihead_models.storage.settings import Settings
 from unihead_models.training.checkpoint import Checkpoint, add_run
-from unihead_models.training.run_folder import CHECKPOINT, Epoch, RunFolder, best_epoch
+from unihead_models.training.run_folder import (
+    CHECKPOINT,
+    Epoch,
+    RunFolder,
+    best_epoch,
+    is_stalled,
+)
 from unihead_models.training.task import DetectionTask
 
 _SECONDS_BETWEEN_LINES = 60  # Where there is no terminal to draw a bar on.
@@ -29,7 +36,10 @@ class Recorder(lightning.Callback):
     If a run is killed among those writes, it repeats the epoch and writes them all again.
     """
 
-    def __init__(self, task: DetectionTask, folder: RunFolder, settings: Settings) -> None:
+    def __init__(
+        self, task: DetectionTask, folder: RunFolder, settings: Settings, logger: Logger | None
+    ) -> None:
+        self._logger = logger
         self.history: list[Epoch] = []
         self._task, self._folder, self._settings = task, folder, settings
         self._losses: Counter[str] = Counter()
@@ -54,6 +64,8 @@ class Recorder(lightning.Callback):
     def on_train_start(self, trainer: lightning.Trainer, _: Any) -> None:
         # By now every process has looked at the folder, so the first may change it.
         self._in_first_process(trainer, lambda: self._folder.open(self._settings))
+        if self._logger:
+            self._logger.log_hyperparams(self._settings)
         recipe = self._task.recipe
         self._start, self._first_step = time.monotonic(), trainer.global_step
         self._bar = progress_bar(enabled=trainer.is_global_zero)
@@ -116,9 +128,19 @@ class Recorder(lightning.Callback):
         if trainer.is_global_zero:
             figures = "  ".join(f"{name} {score:.3f}" for name, score in scores.items())
             say(f"{self._epoch_name()}  loss {means[0]:.3f}  {figures}  {self._time_left()}")
+        if self._logger:
+            self._logger.log_metrics(self.history[-1], trainer.global_step)
+        has_stalled = trainer.is_global_zero and is_stalled(self.history, self._settings)
+        trainer.should_stop = trainer.strategy.broadcast(has_stalled)
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._logger:
+            self._logger.finalize("success")
 
     def on_exception(self, *_: Any) -> None:
         self.teardown()
+        if self._logger:
+            self._logger.finalize("failed")
 
     def teardown(self, *_: Any, **__: Any) -> None:
         if not self._bar.disable:
@@ -126,8 +148,8 @@ class Recorder(lightning.Callback):
 
     def _write_epoch(self) -> None:
         if best_epoch(self.history) is self.history[-1]:
-            weights.save(self._task.model, self._folder.path / weights.BEST_WEIGHTS)
-        weights.save(self._task.model, self._folder.path / weights.LAST_WEIGHTS)
+            weights.write(self._task.product, self._folder.path / weights.BEST_WEIGHTS)
+        weights.write(self._task.product, self._folder.path / weights.LAST_WEIGHTS)
         self._folder.write_log(self.history)
 
     def _in_first_process(self, trainer: lightning.Trainer, write: Callable[[], None]) -> None:

@@ -16,7 +16,7 @@ from unihead_models.common.terminal import say
 from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.storage.settings import SETTINGS, SETTINGS_VERSION, Settings, version_of
-from unihead_models.storage.weights import BEST_WEIGHTS, LAST_WEIGHTS, save, weights_file
+from unihead_models.storage.weights import BEST_WEIGHTS, LAST_WEIGHTS, weights_file, write
 from unihead_models.training.settings import describe, differences
 
 CHECKPOINT, LOG, PLOT = "resume.ckpt", "log.csv", "progress.png"
@@ -60,7 +60,8 @@ class RunFolder:
         if changed:
             raise self._occupied(reason)
         # Weights come just before the checkpoint, so the first epoch's alone are not a loss.
-        if not self.checkpoint() and 1 < len(self.read_log()) < stored["epochs"]:
+        log = [] if self.checkpoint() else self.read_log()
+        if 1 < len(log) < stored["epochs"] and not is_stalled(log, asked):
             raise self._occupied(f"its {CHECKPOINT} is gone, so it cannot resume")
         if self.checkpoint() and self._start_has_changed(stored, asked):
             change = f"{self.start} has changed since the run in {self.path} started from it."
@@ -108,7 +109,7 @@ class RunFolder:
         top, best, last = best_epoch(history), self.path / BEST_WEIGHTS, self.path / LAST_WEIGHTS
         for path in (best, last) if top is history[-1] else (last,):
             if last_model is not None and not path.exists():
-                save(last_model, path)
+                write(last_model, path)
                 say(f"{path} was missing, and has been written again from the checkpoint.")
         result = f"The best validation AP was {top['AP']:.3f}, at epoch {top['epoch']:.0f}"
         if not best.exists():
@@ -139,9 +140,20 @@ def best_epoch(history: Sequence[Epoch]) -> Epoch:
     return max(reversed(history), key=lambda epoch: epoch["AP"])
 
 
+def is_stalled(history: Sequence[Epoch], settings: Settings) -> bool:
+    """Tell whether the validation AP has not risen for the run's `patience` epochs.
+
+    While it is still 0 the run has not begun to learn, or there is nothing to score.
+    """
+    if not (history and settings["patience"]):
+        return False
+    top = max(history, key=lambda epoch: epoch["AP"])
+    return top["AP"] > 0 and history[-1]["epoch"] - top["epoch"] >= settings["patience"]
+
+
 def _plot(history: Sequence[Epoch]) -> Figure:
-    figure = Figure(figsize=(10, 3.8))
-    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.14, top=0.9, wspace=0.15)
+    figure = Figure(figsize=(10, 4.4))
+    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.26, top=0.92, wspace=0.15)
     panels = {
         "Training loss": [key for key in history[0] if key.startswith("loss")],
         "Validation AP": [key for key in history[0] if "AP" in key],
@@ -154,5 +166,5 @@ def _plot(history: Sequence[Epoch]) -> Figure:
         axes.set(title=title, xlabel="epoch", ylim=(0, 1 if "AP" in keys else None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
-        axes.legend()
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=4, frameon=False)
     return figure

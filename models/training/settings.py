@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from unihead_models.common.files import checksum
@@ -15,7 +15,9 @@ from unihead_models.training.job import Job
 from unihead_models.training.recipe import Recipe
 
 # These may change when a run resumes. The data is known by its fingerprints instead.
-_FREE = ("data", "reading", "machine", "accumulate", "start_sha256")
+_FREE = ("data", "reading", "machine", "accumulate", "start_sha256", "patience")
+# The settings that format version 3 added, with what earlier runs did.
+_ADDED: Settings = {"augment": "paper", "flip": True, "average": False, "short_run": False}
 # What a user sets, and how. The other settings follow from these.
 _CAUSES = {
     "model": "MODEL",
@@ -26,6 +28,7 @@ _CAUSES = {
     "val_set": "other images or labels",
     "seed": "--seed",
     "image_size": "--image-size",
+    "flip": "--no-flip",
 }
 # These have defaults that follow from the others, so they are causes only if they were given.
 _OPTIONAL_CAUSES = {
@@ -33,6 +36,8 @@ _OPTIONAL_CAUSES = {
     "batch_size": "--batch-size",
     "learning_rate": "--lr",
     "max_detections": "--max-detections",
+    "augment": "--augment",
+    "average": "--average or --no-average",
 }
 
 
@@ -53,8 +58,16 @@ def settings_of(
         "train_set": train_set.fingerprint(version),
         "val_set": val_set.fingerprint(version),
         "seed": job.seed,
+        "patience": job.patience,
         **asdict(recipe),
     }
+
+
+def as_it_began(recipe: Recipe, job: Job, stored: Settings) -> Recipe:
+    """Give a run of an earlier format version its own defaults, where the rules have changed."""
+    changed = ("learning_rate", "rate_factors", "scaling", "gradient_clip")
+    earlier = _ADDED | {key: stored[key] for key in changed if key in stored}
+    return replace(recipe, **{k: v for k, v in earlier.items() if not job.chooses(k)})
 
 
 def _checksum(run_or_weights: Path | None) -> str | None:
@@ -72,7 +85,7 @@ def differences(stored: Settings, asked: Settings, given: Collection[str] = ()) 
     keys = [
         key
         for key, value in json.loads(json.dumps(asked)).items()
-        if key not in _FREE and stored.get(key) != value
+        if key not in _FREE and (_ADDED | stored).get(key) != value
     ]
     if (
         "start" in keys
@@ -87,5 +100,6 @@ def differences(stored: Settings, asked: Settings, given: Collection[str] = ()) 
 def describe(key: str, stored: Settings, asked: Settings) -> str:
     """Say how one setting differs, and what sets it."""
     cause = (_CAUSES | _OPTIONAL_CAUSES).get(key)
-    old, new = (json.dumps(s.get(key), ensure_ascii=False)[:200] for s in (stored, asked))
+    values = (_ADDED | stored).get(key), asked.get(key)
+    old, new = (json.dumps(value, ensure_ascii=False)[:200] for value in values)
     return f"its {key} is {old}, not {new}" + (f" ({cause})" if cause else "")

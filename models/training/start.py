@@ -54,6 +54,7 @@ def from_checkpoint(card: ModelCard, checkpoint: Checkpoint, path: Path) -> Dete
             with suppress(UserError):
                 card = replace(card, options=read_card(path.with_name(name)).options)
     model = (stored or card).build()
-    tensors = {key.removeprefix("model."): x for key, x in checkpoint["state_dict"].items()}
+    state = checkpoint["state_dict"].items()
+    tensors = {k.removeprefix("model."): x for k, x in state if not k.startswith("average.")}
     copy_weights(tensors, model, path)
     return model

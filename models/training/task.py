@@ -10,13 +10,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from unihead_models.data.dataset import DetectionDataset
 from unihead_models.data.loading import Batch, SimilarShapeSampler, training_loader
 from unihead_models.data.transforms import Augmentation
-from unihead_models.deploy.inference import Detections
+from unihead_models.data.variation import Variation
+from unihead_models.deploy.detections import Detections
 from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
 from unihead_models.evaluation.coco import score_coco
@@ -44,11 +46,29 @@ class DetectionTask(lightning.LightningModule):
     ) -> None:
         super().__init__()
         self.model = model.train()
+        # The average spans the last tenth of the steps so far, and at most 10,000.
+        self.average = (
+            ModelEmaV3(
+                model, 0.9999, use_warmup=True, warmup_gamma=10, warmup_power=1
+            ).requires_grad_(False)
+            if recipe.average
+            else None
+        )
         self.recipe = recipe
         self.train_set, self.val_set = train_set, val_set
         self._seed, self._workers = seed, workers
         self._scored_detections = scored_detections
         self.is_told_to_stop = False
+
+    @property
+    def product(self) -> Detector:
+        """The detector that is scored and saved."""
+        return self.model if self.average is None else self.average.module
+
+    def optimizer_step(self, *arguments: Any, **keywords: Any) -> None:
+        super().optimizer_step(*arguments, **keywords)
+        if self.average is not None:
+            self.average.update(self.model, self.global_step)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         # Under a loss scale, Lightning hands a fused optimiser gradients that it cannot clip.
@@ -63,7 +83,7 @@ class DetectionTask(lightning.LightningModule):
 
     def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
         if self.recipe.gradient_clip:
-            nn.utils.clip_grad_norm_(self.parameters(), self.recipe.gradient_clip)
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.gradient_clip)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         sampler = SimilarShapeSampler(
@@ -76,8 +96,12 @@ class DetectionTask(lightning.LightningModule):
         )
         # On resuming, workers start to load before Lightning has advanced its epoch.
         sampler.set_epoch(self.global_step // self.recipe.steps_per_epoch)
-        augmentation = Augmentation(self.recipe.image_size, self.recipe.scaling)
-        return training_loader(self.train_set, augmentation, sampler, self._workers, self.device)
+        recipe = self.recipe
+        plain = Augmentation(recipe.image_size, recipe.scaling, recipe.flip)
+        variation = Variation.of(recipe.augment, recipe.epochs)
+        return training_loader(
+            self.train_set, plain, sampler, self._workers, self.device, variation
+        )
 
     def on_train_epoch_start(self) -> None:
         # Dropout then depends on the epoch alone, whether or not the run was resumed.
@@ -121,14 +145,14 @@ class DetectionTask(lightning.LightningModule):
 
         Lightning's own loop would repeat some images to give each process as many.
         """
-        for buffer in self.model.buffers() if self.trainer.world_size > 1 else ():
+        for buffer in self.buffers() if self.trainer.world_size > 1 else ():
             dist.broadcast(buffer, src=0)
         indices = range(self.global_rank, len(self.val_set), self.trainer.world_size)
         mine: list[Detections] = []
         problem = None
-        self.model.eval()
+        self.product.eval()
         try:
-            detections = detect_images(self.model, self.val_set, indices, self._workers)
+            detections = detect_images(self.product, self.val_set, indices, self._workers)
             mine = list(takewhile(lambda _: not self.is_told_to_stop, detections))
         except UserError as error:
             problem = str(error)

@@ -3,10 +3,12 @@
 import json
 import math
 import os
+from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -122,6 +124,39 @@ def write_voc(root, edit=str, splits=("train", "val"), objects=OBJECTS, classes=
         names = "".join(f"im{index}\n" for index in range(len(objects)))
         (root / "ImageSets" / "Main" / f"{split}.txt").write_text(names)
     return root
+
+
+def write_yolo(root, polygons=False):
+    for split in ("train", "val"):
+        write_images(root / "images" / split)
+        (root / "labels" / split).mkdir(parents=True)
+        for index, found in enumerate(OBJECTS):
+            lines = []
+            for label, box in found:
+                x0, y0, x1, y1 = np.divide(box, [WIDTH, HEIGHT] * 2)
+                centred = (x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0
+                values = (x0, y0, x1, y0, x1, y1, x0, y1) if polygons else centred
+                lines.append(" ".join(map(str, [label, *values])) + "\n")
+            (root / "labels" / split / f"im{index}.txt").write_text("".join(lines))
+    (root / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [cat, dog]\n")
+    return root
+
+
+def write_video(path, images, times=None, rotation=0):
+    """A video of `images`, shown at `times` in milliseconds."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("mpeg4", 10, time_base=Fraction(1, 1000))
+        codec = stream.codec_context
+        codec.width, codec.height = images[0].size
+        codec.bit_rate = 2_000_000
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for image, time in zip(images, times or range(0, 100 * len(images), 100), strict=True):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts, frame.time_base = time, Fraction(1, 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
 
 
 def contents(dataset):

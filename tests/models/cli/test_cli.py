@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from PIL import Image
@@ -126,6 +127,10 @@ def test_names_that_the_terminal_cannot_encode(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
     assert status_of("data", tmp_path) == 0
     assert rb"\u732b" in written.getvalue()
+
+
+def test_version(capsys):
+    assert unihead(capsys, "--version")[:2] == (0, f"unihead-ops {version('unihead-ops')}\n")
 
 
 def test_models_lists_the_names(capsys):

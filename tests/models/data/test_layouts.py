@@ -276,7 +276,7 @@ def test_two_kinds_of_labels_are_not_guessed_between(tmp_path):
         find_layout(tmp_path)
     for name in ("coco", "voc"):
         assert load_dataset(tmp_path, "all", format=name).format == name.upper()
-    with pytest.raises(UserError, match="format is coco or voc, and got 'COCO'"):
+    with pytest.raises(UserError, match="format is coco or voc or yolo, and got 'COCO'"):
         load_dataset(tmp_path, "all", format="COCO")
 
 

@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 
 
 def batches(sampler):
-    return [[index for index, _ in draws] for draws in sampler]
+    return [[index for index, *_ in draws] for draws in sampler]
 
 
 @given(st.integers(1, 60), st.integers(1, 3), st.integers(1, 3), st.integers(1, 3))

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.models.samples import CLASSES, OBJECTS, confident_model, picture, unihead
+from unihead_models import predict
 from unihead_models.deploy import export
 from unihead_models.detectors.base import Detector
 from unihead_models.errors import UserError
@@ -51,6 +52,22 @@ def test_the_file_agrees_with_pytorch_at_other_sizes(capsys, tmp_path, name, opt
         actual = session.run(["boxes", "scores", "labels"], {"image": image.numpy()})
         assert export.count_matches(expected, actual) >= 0.95 * len(actual[0]) > 10
         assert (np.diff(actual[1]) <= 0).all()
+
+
+@pytest.mark.parametrize(
+    "name", ["gfl_test_resnet", pytest.param("tsst_test_resnet", marks=pytest.mark.slow)]
+)
+def test_the_file_applies_the_controls(capsys, tmp_path, name):
+    model, file, image = confident_model(name), tmp_path / "model.onnx", picture(OBJECTS[0])
+    save(model, weights := tmp_path / "model.safetensors")
+    found = predict(model, image, 0, nms_iou=0.05, classes="dog")
+    threshold = found.scores[1:3].mean()
+    controls = ["--threshold", threshold, "--nms-iou", 0.05, "--classes", "dog"]
+    assert unihead(capsys, "export", weights, file, *controls).status == 0
+    pixels = np.asarray(image, np.float32).transpose(2, 0, 1) / 255
+    actual = onnxruntime.InferenceSession(file).run(None, {"image": pixels})
+    expected = [found.boxes, found.scores, found.labels]
+    assert export.count_matches(expected, actual) == len(actual[0]) == 2
 
 
 def test_matching_ignores_order_and_nothing_else():

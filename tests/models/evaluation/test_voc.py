@@ -5,7 +5,7 @@ import pytest
 
 from tests.models.samples import write_voc
 from unihead_models.data import load_dataset
-from unihead_models.deploy.inference import Detections
+from unihead_models.deploy.detections import Detections
 from unihead_models.evaluation.report import Report
 
 A, B, C, ELSEWHERE = [0, 0, 9, 9], [20, 0, 29, 9], [40, 0, 49, 9], [0, 30, 9, 39]

@@ -8,7 +8,8 @@ import torch
 
 from tests.models.samples import confident_model
 from unihead_models.cli import main
-from unihead_models.training import task, train
+from unihead_models.detectors.gfl import GFL
+from unihead_models.training import task
 
 
 def run(records):
@@ -26,7 +27,8 @@ def run(records):
         return detect_images(model, dataset, indices, workers)
 
     task.detect_images, task.DetectionTask.training_step = spy_on_scoring, spy_on_training
-    train._initial_model = lambda *_, **__: confident_model(num_dat=0, num_cit=1)
+    start = confident_model(num_dat=0, num_cit=1).state_dict()
+    GFL.ease_start = lambda model: model.load_state_dict(start)
     main(sys.argv[2:])
 
 

@@ -45,7 +45,7 @@ def torchrun(*arguments):
 def write_uneven_data(root):
     """Four training images, whose objects all go to process 0, and five to validate on."""
     first = SimilarShapeSampler(np.array([(WIDTH, HEIGHT)] * 4), 2, seed=0, world_size=2)
-    lucky = [index for ((index, _),) in first]
+    lucky = [index for ((index, *_),) in first]
     objects = [[(0, [8, 8, 40, 40])] if index in lucky else [] for index in range(4)]
     write_coco(root, splits=["train"], objects=objects)
     # Each image is labelled with other detections of the first weights, so the AP is far from
@@ -63,6 +63,7 @@ def write_uneven_data(root):
 def test_two_processes(capsys, tmp_path, out):
     data = write_uneven_data(tmp_path / "data")
     command = tiny_training(data, out, "--epochs", 1, "--lr", 1e-6, "--device", "cpu")
+    command += ["--augment", "paper", "--average"]  # A mosaic would bring in objects.
     result = torchrun("tests.models.training.spied_train", tmp_path, *command)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("Finished") == result.stderr.count("Found COCO") == 1

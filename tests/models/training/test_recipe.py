@@ -12,6 +12,7 @@ def test_on_coco_it_is_uniheads_recipe():
     assert (recipe.epochs, recipe.batch_size, recipe.image_size) == (12, 16, (800, 1333))
     assert (recipe.learning_rate, recipe.weight_decay, recipe.rate_factors) == (1e-4, 0.2, {})
     assert (recipe.scaling, recipe.gradient_clip, recipe.betas) == ("fixed", None, (0.9, 0.999))
+    assert (recipe.augment, recipe.average, recipe.short_run) == ("paper", False, False)
     epoch = recipe.steps_per_epoch
     steps = [0, 250, 500, 8 * epoch - 1, 8 * epoch, 11 * epoch - 1, 11 * epoch]
     assert list(map(recipe.schedule, steps)) == pytest.approx([0.001, 0.5005, 1, 1, 0.1, 0.1, 0.01])
@@ -55,6 +56,12 @@ def test_small_data_sets_get_smaller_batches_and_more_epochs():
     assert (recipe.batch_size, recipe.epochs) == (4, 20)
     assert make_recipe("gfl_r18", COCO, batch_size=4).learning_rate == pytest.approx(5e-5)
     assert make_recipe("gfl_r18", 205, batch_size=3, batch_multiple=2).batch_size == 4
+
+
+def test_small_data_sets_get_more_augmentation_unless_the_papers_is_asked_for():
+    own, paper = (make_recipe("tsst_r18", 205, augment=name) for name in (None, "paper"))
+    assert (own.augment, own.scaling, own.average) == ("standard", "fixed", True)
+    assert (paper.augment, paper.scaling, paper.average) == ("paper", "crop", False)
 
 
 def test_parameter_groups():

@@ -27,6 +27,7 @@ from tests.models.training.runs import (
 )
 from unihead_models import load, predict
 from unihead_models.common.locking import exclusive_use
+from unihead_models.storage.settings import SETTINGS_VERSION
 from unihead_models.training import capacity
 from unihead_models.training.task import DetectionTask
 
@@ -138,7 +139,9 @@ def test_a_checkpoint_with_a_damaged_byte(again, out):
 
 def test_a_run_of_a_later_release(again, out):
     settings = json.loads((out / "settings.json").read_text())
-    (out / "settings.json").write_text(json.dumps(settings | {"format_version": 3}))
+    (out / "settings.json").write_text(
+        json.dumps(settings | {"format_version": SETTINGS_VERSION + 1})
+    )
     assert "Upgrade unihead-ops" in again().err
 
 

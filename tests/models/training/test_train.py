@@ -159,7 +159,7 @@ def test_the_best_weights_are_the_best_epochs(monkeypatch, data, out):
     scores, weights = iter([0.2, 0.5, 0.3]), []
 
     def validate(task):
-        weights.append(task.model.backbone.body.conv1.weight.clone())
+        weights.append(task.product.backbone.body.conv1.weight.clone())
         return {"AP": next(scores)}
 
     monkeypatch.setattr(DetectionTask, "validate", validate)
