@@ -1,18 +1,20 @@
 # Builds one Python module, `kernels`, for each target: every CPU instruction set, and CUDA.
 # Separate libraries keep one set's instructions out of another's inline functions.
 cmake_minimum_required(VERSION 3.24)
+set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)  # Zig's linker lacks the option.
 project(unihead_ops LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)  # Or pybind11 tries it out, which is slow with Zig.
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 set(UNIHEAD_OUTPUT "${PROJECT_SOURCE_DIR}/unihead_ops/_kernels" CACHE PATH "Where modules go")
-option(UNIHEAD_CUDA "Build the CUDA kernels if there is a toolkit" ON)
+option(UNIHEAD_CUDA "Build the CUDA kernels" OFF)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
@@ -35,28 +37,20 @@ function(add_kernels target)
 endfunction()
 
 # CUDA comes first, so that its long compilations start first.
-file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/*/*.cu)
-if(UNIHEAD_CUDA AND cuda_sources)
-  include(CheckLanguage)
-  check_language(CUDA)
-endif()
-if(UNIHEAD_CUDA AND cuda_sources AND CMAKE_CUDA_COMPILER)
+if(UNIHEAD_CUDA)
   enable_language(CUDA)
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
-    message(WARNING "The CUDA kernels need nvcc 12.1 or newer, so this build is CPU-only.")
-  else()
-    if(NOT UNIHEAD_ARCHITECTURES)
-      # Machine code serves the later cards of its generation. Others compile sm_90's PTX on loading.
-      set(UNIHEAD_ARCHITECTURES 75-real 80-real 90)
-      if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-        list(APPEND UNIHEAD_ARCHITECTURES 100-real 120-real)
-      endif()
+  if(NOT UNIHEAD_ARCHITECTURES)
+    # Machine code serves the later cards of its generation. Others compile sm_90's PTX on loading.
+    set(UNIHEAD_ARCHITECTURES 75-real 80-real 90)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+      list(APPEND UNIHEAD_ARCHITECTURES 100-real 120-real)
     endif()
-    add_kernels(cuda ${cuda_sources})
-    set_target_properties(cuda PROPERTIES
-      CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES "${UNIHEAD_ARCHITECTURES}")
-    target_compile_options(cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
   endif()
+  file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/*/*.cu)
+  add_kernels(cuda ${cuda_sources})
+  set_target_properties(cuda PROPERTIES
+    CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES "${UNIHEAD_ARCHITECTURES}")
+  target_compile_options(cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 endif()
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/*/*.cpp)

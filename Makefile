@@ -6,7 +6,8 @@ NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
 MEASURE := $(IN_VENV) python -m benchmarks --device cpu --out benchmarks/results/cpu.json
 OPERATORS := deform_conv2d ms_deform_attn dual_axial_attention channel_attention
 
-.PHONY: run test test-readme lint typecheck format build benchmark host-cost gpu-check gpu-rehearsal
+.PHONY: run test test-readme test-installs test-platforms test-versions lint typecheck format
+.PHONY: build wheel benchmark host-cost gpu-check gpu-rehearsal
 
 run: build
 	$(IN_VENV) python -m unihead_ops
@@ -18,6 +19,20 @@ test: build
 # The README's commands and example, in a fresh clone and environment.
 test-readme: .venv/installed
 	$(IN_VENV) pytest -m slow tests/installs/test_readme.py
+
+# The wheel, the sdist, and a git URL with no compiler, each in a fresh environment.
+test-installs: .venv/installed
+	$(IN_VENV) pytest -m slow tests/installs/test_packages.py $(PYTEST_FLAGS)
+
+# aarch64 under QEMU, Windows under Wine, and a build for Apple silicon.
+test-platforms: .venv/installed
+	$(IN_VENV) pip install --quiet uv "$$($(IN_VENV) python -c 'import build_backend as b; print(b.ZIG_WHEEL)')"
+	$(IN_VENV) pytest -m slow tests/installs/test_platforms.py $(PYTEST_FLAGS)
+
+# The oldest and newest Python and torch, and every dependency at its lower bound.
+test-versions: .venv/installed
+	$(IN_VENV) pip install --quiet uv
+	$(IN_VENV) .ci/versions -n auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
 
 lint: typecheck
 	$(IN_VENV) ruff check .
@@ -36,6 +51,12 @@ format: .venv/installed
 # Compiles what has changed, in place.
 build: .venv/installed
 	$(IN_VENV) python setup.py --quiet build_ext --inplace
+
+# A manylinux wheel in dist/, with every kernel. It is built from the sdist, which checks that too.
+wheel: .venv/installed
+	rm -rf build/unrepaired
+	$(IN_VENV) UNIHEAD_CUDA=$${UNIHEAD_CUDA:-1} python -m build --outdir build/unrepaired
+	$(IN_VENV) auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 
 benchmark: build
 	$(MEASURE)
@@ -60,6 +81,7 @@ gpu-rehearsal: build
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(IN_VENV) pip install --quiet --upgrade pip 'setuptools>=77' cmake ninja pybind11
+	$(IN_VENV) python build_backend.py | $(IN_VENV) xargs -r pip install --quiet
 	$(IN_VENV) pip install --quiet --no-build-isolation --editable '.[dev]'
 	touch $@
 

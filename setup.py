@@ -5,18 +5,17 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pybind11
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
+import build_backend
+from build_backend import NoCudaError
+
 ROOT = Path(__file__).parent.resolve()
-# "auto" uses a toolkit if there is one, "wheels" has pip fetch NVIDIA's, and "0" builds no CUDA.
-CUDA = os.environ.get("UNIHEAD_CUDA", "auto")
-CUDA_WHEELS = "cuda-toolkit[nvcc,cccl]==13.0.*"
-if CUDA not in ("auto", "wheels", "0"):
-    sys.exit(f"UNIHEAD_CUDA is {CUDA!r}; expected auto, wheels or 0")
 
 
 def cuda_architectures() -> str:
@@ -32,49 +31,80 @@ def cuda_architectures() -> str:
     return ";".join(architectures)
 
 
-def cuda_environment() -> dict[str, str]:
-    """The variables with which CMake finds nvcc."""
-    if CUDA != "wheels":
-        home = os.environ.get("CUDA_HOME")
-        folders = [*([f"{home}/bin"] if home else []), os.environ["PATH"], "/usr/local/cuda/bin"]
-        return {"PATH": os.pathsep.join(folders)}
-    for folder in sys.path:
-        if (nvcc := Path(folder, "nvidia/cu13/bin/nvcc")).exists():
-            # The wheels keep their libraries in lib, and nvcc looks in lib64.
-            libraries = [str(nvcc.parents[1] / "lib"), *filter(None, [os.getenv("LIBRARY_PATH")])]
-            return {"CUDACXX": str(nvcc), "LIBRARY_PATH": os.pathsep.join(libraries)}
-    sys.exit(f"UNIHEAD_CUDA=wheels without build isolation needs `pip install '{CUDA_WHEELS}'`")
-
-
 class CMakeBuild(build_ext):
-    """Runs CMake once, for all the modules that this machine's compilers can build."""
+    """Builds all the modules that this machine's compilers can."""
 
     def run(self) -> None:
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            sys.exit("This Python has no C headers. Install python3-dev or python3-devel")
         in_place = self.inplace or self.editable_mode
         package = ROOT if in_place else Path(self.build_lib).resolve()
-        build = ROOT / "build" / ("in-place" if in_place else "wheel")
-        build /= sys.implementation.cache_tag
-        output = package / "unihead_ops" / "_kernels"
+        self.tree = ROOT / "build" / ("in-place" if in_place else "wheel")
+        self.tree /= sys.implementation.cache_tag
+        self.output = package / "unihead_ops" / "_kernels"
         if not in_place:  # A module left by an earlier build must not get into the wheel.
-            for target in filter(Path.is_dir, output.glob("*")):
+            for target in filter(Path.is_dir, self.output.glob("*")):
                 shutil.rmtree(target)
+        # pip deletes its build tools after each install, and CMake's cache would point at them.
+        self.is_install = self.editable_mode or not self.inplace
+        if self.is_install:
+            (self.tree / "CMakeCache.txt").unlink(missing_ok=True)
+
+        note = self.output / "why_no_cuda.txt"
+        note.unlink(missing_ok=True)
+        try:
+            self.build_with_cuda()
+        except NoCudaError as reason:
+            if build_backend.IS_CUDA_REQUIRED:
+                sys.exit(f"The CUDA kernels cannot be built: {reason}")
+            self.cmake(with_cuda=False, variables={})
+            note.write_text(str(reason), encoding="utf-8")
+
+    def build_with_cuda(self) -> None:
+        try:
+            self.cmake(with_cuda=True, variables=build_backend.cuda_environment())
+        except subprocess.CalledProcessError as failure:
+            if not self.is_install:  # Whoever is changing a kernel wants the error itself.
+                raise
+            errors = re.findall(r"(?:error|fatal)\s*:[ \t]*(.+)", failure.output) or ["no message"]
+            raise NoCudaError(
+                f"nvcc failed ({errors[0].strip()}). `pip install -v` shows its output. CUDACXX "
+                "chooses another nvcc, and CUDAHOSTCXX another host compiler"
+            ) from failure
+
+    def cmake(self, with_cuda: bool, variables: dict[str, str]) -> None:
+        compiler = build_backend.system_compiler() or build_backend.zig_compiler()
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
-            "Python_EXECUTABLE": sys.executable,
-            "pybind11_DIR": pybind11.get_cmake_dir(),
+            "Python_EXECUTABLE": Path(sys.executable).as_posix(),
+            "pybind11_DIR": Path(pybind11.get_cmake_dir()).as_posix(),
             "UNIHEAD_ARCHITECTURES": cuda_architectures(),
-            "UNIHEAD_CUDA": CUDA != "0",
-            "UNIHEAD_OUTPUT": output,
+            "UNIHEAD_CUDA": with_cuda,
+            "UNIHEAD_OUTPUT": self.output.as_posix(),
         }
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
-        # pip deletes its build tools after each install, and CMake's cache would point at them.
-        fresh = [] if self.inplace and not self.editable_mode else ["--fresh"]
+        defaults = {
+            "ZIG_GLOBAL_CACHE_DIR": str(self.tree / "zig"),  # The home folder may be read-only.
+        }
+        environment = {**defaults, **os.environ, **variables}
+        environment["CXX"] = subprocess.list2cmdline(compiler)
         jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
-        for command in (
-            ["cmake", *fresh, "-GNinja", "-S", str(ROOT), "-B", str(build), *definitions],
-            ["cmake", "--build", str(build), "--parallel", jobs],
-        ):
-            subprocess.run(command, check=True, env={**os.environ, **cuda_environment()})
+        run(["cmake", "-GNinja", "-S", str(ROOT), "-B", str(self.tree), *definitions], environment)
+        run(["cmake", "--build", str(self.tree), "--parallel", jobs], environment)
+
+
+def run(command: list[str], environment: dict[str, str]) -> None:
+    """Shows the output as it comes, and keeps it for the error."""
+    lines = []
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        for line in process.stdout or ():
+            sys.stdout.buffer.write(line)
+            sys.stdout.flush()
+            lines.append(line.decode(errors="replace"))
+    if process.returncode != 0:
+        raise subprocess.CalledProcessError(process.returncode, command, "".join(lines))
 
 
 setup(
@@ -85,7 +115,6 @@ setup(
     ],
     package_dir={"unihead_ops": "unihead_ops", "unihead_models": "models"},
     package_data={"": ["py.typed"]},
-    setup_requires=[CUDA_WHEELS] if CUDA == "wheels" else [],
     ext_modules=[Extension("unihead_ops._kernels.baseline.kernels", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -105,8 +105,13 @@ def test_missing_kernels_give_one_warning_and_the_eager_form(unbuilt):
     assert "pip install" in str(caught[0].message)
 
 
-def test_a_build_without_cuda_names_the_cure(unbuilt):
-    assert "nvcc" in libraries.why_unavailable(torch.device("cuda", 0), "cuda")
+@pytest.mark.parametrize("note", [None, "the driver was too old"])
+def test_a_build_without_cuda_names_the_cause_and_the_cure(unbuilt, monkeypatch, tmp_path, note):
+    monkeypatch.setattr(libraries._kernels, "__path__", [str(tmp_path)])
+    monkeypatch.setattr(libraries, "built_library", lambda target: None)
+    if note:
+        (tmp_path / "why_no_cuda.txt").write_text(note)
+    assert (note or "nvcc") in libraries.why_unavailable(torch.device("cuda", 0), "cuda")
 
 
 def test_a_kernel_that_fails_raises():

@@ -3,6 +3,7 @@
 import filecmp
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import sys
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ def _borrow_installed_kernels() -> Path | None:
     this returns a file that differs.
     """
     packages = [PACKAGE, *(Path(folder, PACKAGE.name) for folder in sys.path)]
-    built = next((path for path in packages if any(path.glob("_kernels/*/kernels.*"))), PACKAGE)
+    built = next(filter(_has_kernels_for_this_python, packages), PACKAGE)
     if built == PACKAGE:
         return None
     for source in (*PACKAGE.glob("_backends/*.py"), *PACKAGE.glob("ops/**/*.py")):
@@ -90,6 +91,11 @@ def _borrow_installed_kernels() -> Path | None:
             return source
     _kernels.__path__.append(str(built / "_kernels"))
     return None
+
+
+def _has_kernels_for_this_python(package: Path) -> bool:
+    suffixes = importlib.machinery.EXTENSION_SUFFIXES
+    return any((package / f"_kernels/baseline/kernels{suffix}").exists() for suffix in suffixes)
 
 
 @functools.cache
@@ -134,9 +140,12 @@ def _why_no_cuda(device: torch.device) -> str | None:
     try:
         _import_kernels("cuda")
     except ImportError as error:
+        notes = (Path(folder, "why_no_cuda.txt") for folder in _kernels.__path__)  # By setup.py.
+        if (note := next(filter(Path.exists, notes), None)) and not built_library("cuda"):
+            return f"the CUDA kernels were not built: {note.read_text(encoding='utf-8')}"
         return (
-            f"the CUDA kernels were not built ({error}). Put nvcc 12.1 or newer on PATH and "
-            "run `pip install .` again, or run `UNIHEAD_CUDA=wheels pip install .`"
+            f"the CUDA kernels do not load ({error}). Run `pip install .` in the source folder, "
+            "which finds or fetches nvcc"
         )
     try:
         CUDA.launch("probe", tensor=torch.empty(0, device=device), facts=None)
