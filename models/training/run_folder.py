@@ -97,7 +97,7 @@ class RunFolder:
     def read_log(self) -> list[Epoch]:
         """Return the epochs in the log."""
         try:
-            with suppress(FileNotFoundError), (self.path / LOG).open() as file:
+            with suppress(FileNotFoundError), (self.path / LOG).open(encoding="utf-8") as file:
                 rows = list(csv.DictReader(file))
                 return [{key: float(row[key]) for key in ("epoch", "AP")} for row in rows]
         except (csv.Error, KeyError, TypeError, ValueError) as error:
