@@ -143,7 +143,7 @@ class Operator:
             if (route := self.routes.get(key)) is not None:
                 return route.run(call, tensors)
 
-        self._forward.check_once(call)
+        self.check_once(call)
         implementation, reason = self.choose(call)
         if implementation is None:
             self._explain(reason)
@@ -153,6 +153,9 @@ class Operator:
         is_current = not call[0].is_cuda or call[0].get_device() == torch.cuda.current_device()
         route = Route(self, implementation, None if is_current else math.inf)
         return self.routes.keep(key, route).run(call, tensors)
+
+    def check_once(self, call: Call) -> None:
+        self._forward.check_once(call)
 
     def choose(self, call: Call) -> tuple[Implementation | None, str | None]:
         """The implementation that takes the call, or None and the reason why none does."""

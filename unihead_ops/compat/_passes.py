@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from unihead_ops._core.checks import check_floats, check_shape
-from unihead_ops._core.gradients import recomputed_gradients, spread_gradients
-from unihead_ops._core.levels import to_levels, to_tokens
+from unihead_ops._core.gradients import recomputed_gradients
 from unihead_ops.ops.deform_attn import ms_deform_attn
 from unihead_ops.ops.deform_attn import op as attention
 from unihead_ops.ops.deform_attn.call import check_even_samples
@@ -52,17 +51,8 @@ def conv_gradients(
 
         return recomputed_gradients(forward, [input, offset, mask, weight], needs, grad_output)
 
-    tensors = grad_output.to(input.dtype), input, offset, mask
-    maps = [None if x is None else to_tokens([x]) for x in tensors]
-    backward = torch.ops.unihead_ops.deform_conv_backward
-    gradients = backward(*maps, weight, input.shape[2:], *window, needs)
-    *grad_tokens, grad_weight = spread_gradients(gradients, needs)
-    grad_maps = [
-        to_levels(gradient, like.shape[2:])[0]
-        for gradient, like in zip(grad_tokens, (input, offset, offset), strict=True)
-        if gradient is not None
-    ]
-    return grad_maps if grad_weight is None else [*grad_maps, grad_weight]
+    tensors = grad_output.to(input.dtype), input, offset, mask, weight
+    return torch.ops.unihead_ops.deform_conv_backward(*tensors, [], *window, needs)
 
 
 def attention_output(
@@ -87,9 +77,7 @@ def attention_gradients(
 ) -> list[Tensor]:
     """The gradients for `value`, `locations` and `weights`."""
     check_even_samples(value, shapes, starts, locations, weights)
-    levels, points = weights.shape[3:]
-    samples = locations.flatten(3, 4), weights.flatten(3)
-    call = attention.as_call(value, shapes, starts, *samples, [points] * levels)
+    call = attention.as_call(value, shapes, starts, locations, weights, [])
     _check_gradient(grad_output, value, (*locations.shape[:2], value.shape[2] * value.shape[3]))
     needs = [True] * 3
     if attention.OPERATOR.choose(call)[0] is None:
@@ -100,10 +88,7 @@ def attention_gradients(
         gradients = recomputed_gradients(forward, [value, locations, weights], needs, grad_output)
         return [gradient.contiguous() for gradient in gradients]
 
-    grad_value, *grad_samples = torch.ops.unihead_ops.deform_attn_backward(
-        grad_output.to(value.dtype), *call, needs
-    )
-    return [grad_value, *(gradient.unflatten(3, (levels, points)) for gradient in grad_samples)]
+    return torch.ops.unihead_ops.deform_attn_backward(grad_output.to(value.dtype), *call, needs)
 
 
 def _check_gradient(grad_output: Tensor, input: Tensor, output_shape: Sequence[int]) -> None:

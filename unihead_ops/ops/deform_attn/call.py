@@ -4,19 +4,23 @@ table.py checks the numbers in the level table.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from unihead_ops._core.checks import check_floats, check_given, check_shape
+from unihead_ops._core.gradients import finish_gradients
 from unihead_ops._core.levels import level_shapes
 from unihead_ops._core.passes import Allocate
 from unihead_ops.ops.deform_attn.table import Shapes
 
 
 class Call(NamedTuple):
-    """As for `deform_attn_samples`. The levels' heights and widths are in `shapes` or `sizes`."""
+    """As for `deform_attn_samples`, or without `points` as for `ms_deform_attn`.
+
+    The levels' heights and widths are in `shapes` or `sizes`.
+    """
 
     value: Tensor
     locations: Tensor
@@ -41,9 +45,29 @@ class BackwardCall(NamedTuple):
     needs: list[bool]
 
 
+AnyCall = TypeVar("AnyCall", Call, BackwardCall)
+
+
 def outputs(call: Call, allocate: Allocate) -> Tensor:
     batch, _pixels, heads, head_size = call.value.shape
     return allocate(call.value, (batch, call.locations.shape[1], heads * head_size))
+
+
+def on_one_axis(call: AnyCall) -> AnyCall:
+    """The call as the kernels take it, with all of a query's samples on one axis."""
+    if call.points:
+        return call
+    levels, points = call.weights.shape[3:]
+    locations, weights = call.locations.flatten(3, 4), call.weights.flatten(3)
+    return call._replace(locations=locations, weights=weights, points=[points] * levels)
+
+
+def as_given(call: BackwardCall, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    """The gradients of `on_one_axis(call)`, in the shapes and types of the call's own tensors."""
+    pairs = zip(gradients, call[1:4], strict=True)
+    return finish_gradients(
+        [x if x is None else x.reshape(like.shape) for x, like in pairs], call[1:4]
+    )
 
 
 def check(call: Call) -> None:
@@ -54,7 +78,18 @@ def check(call: Call) -> None:
             "or nothing if shapes is given"
         )
     table = level_shapes(sizes) if shapes is None else shapes
-    check_ragged_samples(value, table, starts, locations, weights, points, reference)
+    if points or reference is not None:
+        check_ragged_samples(value, table, starts, locations, weights, points, reference)
+    else:
+        check_even_samples(value, table, starts, locations, weights)
+
+
+def flat_sizes(shapes: Sequence[Sequence[int]]) -> list[int]:
+    if not isinstance(shapes, Sequence) or not all(
+        hasattr(shape, "__len__") and len(shape) == 2 for shape in shapes
+    ):
+        raise TypeError(f"spatial_shapes is {shapes!r}; expected a tensor or a list of (H, W)")
+    return [size for shape in shapes for size in shape]
 
 
 def check_even_samples(
@@ -117,10 +152,6 @@ def _check_reference(value: Tensor, reference: Tensor, queries: int, levels: int
 def _check_table(value: Tensor, shapes: Shapes, starts: Tensor | None) -> None:
     if isinstance(shapes, Tensor):
         _check_integers("spatial_shapes", shapes, value, ("levels", 2))
-    elif not isinstance(shapes, Sequence) or not all(
-        hasattr(shape, "__len__") and len(shape) == 2 for shape in shapes
-    ):
-        raise TypeError(f"spatial_shapes is {shapes!r}; expected a tensor or a list of (H, W)")
     if starts is not None:
         _check_integers("level_start_index", starts, value, (len(shapes),))
 

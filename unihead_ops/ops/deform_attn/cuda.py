@@ -11,10 +11,9 @@ from torch import Tensor
 from unihead_ops._backends import Backend
 from unihead_ops._backends import cuda as _cuda
 from unihead_ops._backends.cuda import Sums, card_of, gatherable, largest, sort_bytes
-from unihead_ops._core.gradients import finish_gradients
 from unihead_ops._core.passes import new_empty
 from unihead_ops._core.tensors import cast
-from unihead_ops.ops.deform_attn.call import BackwardCall, Call, outputs
+from unihead_ops.ops.deform_attn.call import BackwardCall, Call, as_given, on_one_axis, outputs
 from unihead_ops.ops.deform_attn.table import LevelTable
 
 _RECORD_BYTES = 16  # Of Record in csrc/deform_attn/cuda_backward.cu.
@@ -72,6 +71,7 @@ def _inputs(backend: Backend, call: Call | BackwardCall) -> dict[str, Any]:
 def forward(
     backend: Backend, call: Call, kernel: str = "deform_attn_forward", **window: Any
 ) -> Tensor:
+    call = on_one_axis(call)
     output = outputs(call, new_empty)
     by_head = output.view(*output.shape[:2], *call.value.shape[2:])
     block = _block_for(backend, by_head)
@@ -88,8 +88,9 @@ def forward(
 
 
 def backward(
-    backend: Backend, call: BackwardCall, kernel: str = "deform_attn_backward", **window: Any
+    backend: Backend, given: BackwardCall, kernel: str = "deform_attn_backward", **window: Any
 ) -> list[Tensor]:
+    call = on_one_axis(given)
     needs_value, needs_locations, needs_weights = call.needs
     value, reference, table = call.value, call.reference, LevelTable.of(call)
     grad_output = call.grad_output.unflatten(2, value.shape[2:])
@@ -135,4 +136,4 @@ def backward(
             threads=threads,
         )
     gradients = sums.finish(backend, value), grad_locations, grad_weights
-    return finish_gradients(gradients, (value, call.locations, call.weights))
+    return as_given(given, gradients)

@@ -9,21 +9,17 @@ from unihead_ops._backends import Kernels
 from unihead_ops._core.examples import Draw
 from unihead_ops._core.levels import level_shapes, why_too_many_levels
 from unihead_ops._core.operator import Backward, Operator
-from unihead_ops._core.signatures import remembered
 from unihead_ops._core.tensors import autocast, wide_type
 from unihead_ops.ops.deform_attn.call import (
     BackwardCall,
     Call,
     check,
-    check_even_samples,
-    check_ragged_samples,
+    flat_sizes,
+    on_one_axis,
     outputs,
 )
 from unihead_ops.ops.deform_attn.reference import attend, locate
 from unihead_ops.ops.deform_attn.table import LevelTable, Shapes
-
-_check_even_samples = remembered(check_even_samples)
-_check_ragged_samples = remembered(check_ragged_samples)
 
 
 def ms_deform_attn(
@@ -47,11 +43,8 @@ def ms_deform_attn(
     Returns:
         `(B, Q, heads·D)`, in the type of `value`.
     """
-    table = spatial_shapes, level_start_index
-    _check_even_samples(value, *table, sampling_locations, attention_weights)
-    levels, points = attention_weights.shape[3:]
-    samples = sampling_locations.flatten(3, 4), attention_weights.flatten(3)
-    return OPERATOR(as_call(autocast(value), *table, *samples, [points] * levels))
+    samples = sampling_locations, attention_weights
+    return OPERATOR(as_call(autocast(value), spatial_shapes, level_start_index, *samples, []))
 
 
 def deform_attn_samples(
@@ -69,10 +62,10 @@ def deform_attn_samples(
     `(B, Q, L, 2)` for points, which offsets move in pixels, or `(B, Q, L, 4)` for centres and
     sizes, which offsets move in units of half the size over the level's points.
     """
-    _check_ragged_samples(value, spatial_shapes, None, locations, weights, points, reference)
     call = as_call(autocast(value), spatial_shapes, None, locations, weights, [*points], reference)
     # The kernels have no gradient for a reference. Only decoders want one, and they are small.
     if reference is not None and reference.requires_grad and torch.is_grad_enabled():
+        OPERATOR.check_once(call)
         call = _located(call)
     return OPERATOR(call)
 
@@ -88,7 +81,7 @@ def as_call(
 ) -> Call:
     if isinstance(shapes, Tensor):
         return Call(value, locations, weights, reference, shapes, starts, [], points)
-    sizes = [size for shape in shapes for size in shape]
+    sizes = flat_sizes(shapes)
     return Call(value, locations, weights, reference, None, starts, sizes, points)
 
 
@@ -106,6 +99,7 @@ def _located(call: Call) -> Call:
 
 
 def _reference(call: Call) -> Tensor:
+    call = on_one_axis(call)
     if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
         LevelTable.of(call)  # For its checks.
     call = _located(call)
@@ -143,7 +137,7 @@ def _flops(call: Call | BackwardCall) -> int:
 
 
 def _limit(call: Call) -> str | None:
-    return why_too_many_levels(len(call.points))
+    return why_too_many_levels(len(call.points) or call.weights.shape[3])
 
 
 OPERATOR = Operator(

@@ -1,7 +1,7 @@
 """The arguments of deformable convolution, their checks, and the output's shape."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -13,15 +13,17 @@ from unihead_ops._core.checks import (
     check_shape,
     check_tokens,
 )
-from unihead_ops._core.levels import level_shapes
-from unihead_ops._core.passes import Allocate
+from unihead_ops._core.gradients import finish_gradients
+from unihead_ops._core.levels import level_shapes, to_tokens
+from unihead_ops._core.passes import Allocate, new_meta
+from unihead_ops._core.signatures import remembered
 from unihead_ops.ops.deform_conv.geometry import IntPair, as_pair, output_sizes
 
 Window = tuple[tuple[int, int], tuple[int, int], tuple[int, int]]  # Stride, padding and dilation.
 
 
 class Call(NamedTuple):
-    """Maps are `(B, S, channels)` tokens, with any strides."""
+    """Maps are `(B, S, channels)` tokens, or without `sizes` NCHW. They may have any strides."""
 
     input: Tensor
     offset: Tensor
@@ -48,12 +50,65 @@ class BackwardCall(NamedTuple):
     needs: list[bool]
 
 
+AnyCall = TypeVar("AnyCall", Call, BackwardCall)
+
+
 def outputs(call: Call, allocate: Allocate) -> Tensor:
-    batch, pixels, channels = call.input.shape[0], call.offset.shape[1], call.weight.shape[0]
+    batch, channels = call.input.shape[0], call.weight.shape[0]
+    if not call.sizes:
+        shape = batch, channels, *call.offset.shape[2:]
+        return (
+            allocate(call.input, shape)
+            if call.channels_first
+            else _channels_last(call.input, shape, allocate)
+        )
+    pixels = call.offset.shape[1]
     output = allocate(call.input, (batch, pixels, channels))
     if not call.channels_first:
         return output
     return output.as_strided_(output.shape, (pixels * channels, 1, pixels))
+
+
+def backward_outputs(call: BackwardCall, allocate: Allocate) -> list[Tensor]:
+    """The gradients that are needed. Those of maps have each pixel's channels side by side."""
+    inputs = zip(call[1:5], call.needs, [not call.sizes] * 3 + [False], strict=True)
+    return [
+        _channels_last(x, x.shape, allocate) if is_map else allocate(x, x.shape)
+        for x, is_needed, is_map in inputs
+        if is_needed and x is not None
+    ]
+
+
+def _channels_last(like: Tensor, shape: Sequence[int], allocate: Allocate) -> Tensor:
+    _, channels, height, width = shape
+    strides = height * width * channels, 1, width * channels, channels
+    return allocate(like, shape).as_strided_(shape, strides)
+
+
+def on_tokens(call: AnyCall) -> AnyCall:
+    """The call as the kernels take it."""
+    if call.sizes:
+        return call
+    names = [
+        name
+        for name in ("grad_output", "input", "offset", "mask")
+        if getattr(call, name, None) is not None
+    ]
+    maps: dict[str, Any] = {name: to_tokens([getattr(call, name)]) for name in names}
+    return call._replace(sizes=list(call.input.shape[2:]), **maps)
+
+
+def as_tokens(call: Call, output: Tensor) -> Tensor:
+    return output if call.sizes else to_tokens([output])
+
+
+def as_given(call: BackwardCall, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    """The gradients of `on_tokens(call)`, as `backward_outputs` promises them."""
+    found = finish_gradients(gradients, call[1:5])
+    if call.sizes:
+        return found
+    likes = backward_outputs(call, new_meta)
+    return [x.as_strided(like.shape, like.stride()) for x, like in zip(found, likes, strict=True)]
 
 
 def check_maps(
@@ -65,8 +120,7 @@ def check_maps(
     padding: IntPair,
     dilation: IntPair,
     mask: Tensor | None,
-) -> Window:
-    """Checks the arguments of `deform_conv2d`, whose maps are NCHW."""
+) -> None:
     window = as_window(stride, padding, dilation)
     check_given(offset=offset, weight=weight)
     check_floats(input=input, offset=offset, weight=weight, bias=bias, mask=mask)
@@ -78,11 +132,13 @@ def check_maps(
     samples = _checked_samples(offset.shape[1], weight, channels)
     check_shape("offset", offset, (batch, 2 * samples, out_h, out_w))
     check_shape("mask", mask, (batch, samples, out_h, out_w))
-    return window
 
 
 def check(call: Call) -> None:
     input, offset, mask, weight, bias, sizes, stride, padding, dilation, _ = call
+    if not sizes:
+        check_maps(input, offset, weight, bias, stride, padding, dilation, mask)
+        return
     check_given(offset=offset, weight=weight)
     check_floats(input=input, offset=offset, weight=weight, bias=bias, mask=mask)
     check_tokens("input", input, sizes, "channels")
@@ -97,6 +153,7 @@ def check(call: Call) -> None:
     check_shape("mask", mask, (batch, pixels, samples))
 
 
+@remembered
 def as_window(stride: IntPair, padding: IntPair, dilation: IntPair) -> Window:
     return (
         as_pair("stride", stride, 1),

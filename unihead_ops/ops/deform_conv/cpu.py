@@ -7,9 +7,15 @@ from torch import Tensor
 
 from unihead_ops._backends import Backend
 from unihead_ops._backends.memory import new_buffer, new_gradients, new_result
-from unihead_ops._core.gradients import finish_gradients
 from unihead_ops._core.tensors import cast, dense, wide_type, widened
-from unihead_ops.ops.deform_conv.call import BackwardCall, Call, outputs
+from unihead_ops.ops.deform_conv.call import (
+    BackwardCall,
+    Call,
+    as_given,
+    as_tokens,
+    on_tokens,
+    outputs,
+)
 from unihead_ops.ops.deform_conv.geometry import Geometry
 
 # Up to this many channels, the kernels take several taps at once, from channels-last weights.
@@ -18,13 +24,16 @@ _NARROW = 16
 
 def forward(backend: Backend, call: Call) -> Tensor:
     output = outputs(call, new_result)
-    with widened(output) as wide:
+    with widened(as_tokens(call, output)) as wide:
         bias = dense(call.bias, wide.dtype)
-        backend.launch("deform_conv_forward", **_fields(backend, call), bias=bias, output=wide)
+        backend.launch(
+            "deform_conv_forward", **_fields(backend, on_tokens(call)), bias=bias, output=wide
+        )
     return output
 
 
-def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
+def backward(backend: Backend, given: BackwardCall) -> list[Tensor]:
+    call = on_tokens(given)
     weight, real = call.weight, wide_type(call.input)
     inputs = call.input, call.offset, call.mask, weight
     gradients = new_gradients(inputs, call.needs, real)
@@ -47,7 +56,7 @@ def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
         backend.launch(
             "copy_matrices", source=by_tap.flatten(2), destination=grad_weight.flatten(2)
         )
-    return finish_gradients(gradients, inputs)
+    return as_given(given, gradients)
 
 
 def _fields(backend: Backend, call: Call | BackwardCall) -> dict[str, Any]:

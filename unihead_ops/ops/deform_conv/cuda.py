@@ -15,10 +15,9 @@ from unihead_ops._backends import Backend
 from unihead_ops._backends import cuda as _cuda
 from unihead_ops._backends.cuda import Card, Sums, card_of, gatherable, largest, sort_bytes
 from unihead_ops._backends.memory import new_gradients
-from unihead_ops._core.gradients import finish_gradients
 from unihead_ops._core.passes import new_empty
 from unihead_ops._core.tensors import MaybeTensor, cast, dense
-from unihead_ops.ops.deform_conv.call import BackwardCall, Call
+from unihead_ops.ops.deform_conv.call import BackwardCall, Call, as_given, as_tokens, on_tokens
 from unihead_ops.ops.deform_conv.call import outputs as new_output
 from unihead_ops.ops.deform_conv.geometry import Geometry
 
@@ -107,8 +106,14 @@ def _inputs(backend: Backend, input: Tensor, offset: Tensor, mask: Tensor | None
 
 
 def forward(backend: Backend, call: Call) -> Tensor:
+    output = new_output(call, new_empty)
+    _convolve(backend, on_tokens(call), as_tokens(call, output))
+    return output
+
+
+def _convolve(backend: Backend, call: Call, output: Tensor) -> None:
     input, offset, mask, weight, bias = call[:5]
-    geometry, output = Geometry.of(call), new_output(call, new_empty)
+    geometry = Geometry.of(call)
     fields = _inputs(backend, input, offset, mask) | geometry._asdict()
     weight = _taps_first(weight)
     card = card_of(backend, input.device)
@@ -124,12 +129,11 @@ def forward(backend: Backend, call: Call) -> Tensor:
             tile_pixels=tile.pixels,
             tile_outputs=tile.outputs,
         )
-        return output
+        return
     matrices = weight.view(geometry.groups, outputs // geometry.groups, -1).mT
     for part in _parts(geometry, input, pixels):
         backend.launch("deform_conv_columns", **fields, **part._asdict())
         _multiply(part, matrices, bias, part.of(output))
-    return output
 
 
 def _multiply(part: _Part, matrices: Tensor, bias: Tensor | None, output: Tensor) -> None:
@@ -149,7 +153,8 @@ def _multiply(part: _Part, matrices: Tensor, bias: Tensor | None, output: Tensor
         output.unflatten(2, (groups, width)).copy_(by_group)
 
 
-def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
+def backward(backend: Backend, given: BackwardCall) -> list[Tensor]:
+    call = on_tokens(given)
     grad_output, input, offset, mask, weight = call[:5]
     geometry, needs = Geometry.of(call), call.needs
     needs_input, needs_offset, needs_mask, needs_weight = needs
@@ -192,8 +197,7 @@ def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
 
     if grad_weight is not None:
         grad_weight = grad_weight.view(outputs, *weight.shape[2:], -1).permute(0, 3, 1, 2)
-    found = sums.finish(backend, input), grad_offset, grad_mask, grad_weight
-    return finish_gradients(found, (input, offset, mask, weight))
+    return as_given(given, (sums.finish(backend, input), grad_offset, grad_mask, grad_weight))
 
 
 def _wide_product(a: Tensor, b: Tensor, card: Card) -> Tensor:

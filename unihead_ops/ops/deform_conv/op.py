@@ -1,4 +1,4 @@
-"""The public function, and the operator on tokens that carries it out."""
+"""The public function, and the operator that carries it out."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,13 +12,17 @@ from unihead_ops._core.autograd import Formula
 from unihead_ops._core.examples import Draw
 from unihead_ops._core.levels import to_levels, to_tokens
 from unihead_ops._core.operator import Backward, Operator
-from unihead_ops._core.signatures import remembered
 from unihead_ops._core.tensors import autocast
 from unihead_ops.ops.deform_conv import onnx, reference
-from unihead_ops.ops.deform_conv.call import BackwardCall, Call, check, check_maps, outputs
+from unihead_ops.ops.deform_conv.call import (
+    BackwardCall,
+    Call,
+    as_window,
+    backward_outputs,
+    check,
+    outputs,
+)
 from unihead_ops.ops.deform_conv.geometry import IntPair, output_sizes
-
-_check_maps = remembered(check_maps)
 
 
 def deform_conv2d(
@@ -47,19 +51,16 @@ def deform_conv2d(
         `(B, C_out, H_out, W_out)`, in the type and memory format of `input`.
     """
     input, weight, bias = autocast(input), autocast(weight), autocast(bias)
-    window = _check_maps(input, offset, weight, bias, stride, padding, dilation, mask)
-    channels_last = input.shape[1] > 1 and input.stride(1) == 1 and input.stride(3) > 1
-    if torch.jit.is_tracing():  # Its sizes are tensors, which a list of sizes would freeze.
-        output = reference.deform_conv2d(input, offset, weight, bias, *window, mask)
-        return output.contiguous(memory_format=torch.channels_last) if channels_last else output
-    if exporting_to_onnx():
-        return onnx.deform_conv2d(input, offset, weight, bias, *window, mask)
+    window = map(list, as_window(stride, padding, dilation))
+    call = input, offset, mask, weight, bias, [], *window, not _is_channels_last(input)
+    return OPERATOR(Call._make(call))
 
-    maps = to_tokens([input]), to_tokens([offset]), None if mask is None else to_tokens([mask])
-    call = Call._make(
-        (*maps, weight, bias, list(input.shape[2:]), *map(list, window), not channels_last)
-    )
-    return OPERATOR(call).transpose(1, 2).view(input.shape[0], weight.shape[0], *offset.shape[2:])
+
+def _is_channels_last(input: Tensor) -> bool:
+    """The operator's check refuses what is no map."""
+    if not isinstance(input, Tensor) or input.ndim != 4:
+        return False
+    return input.stride(1) == 1 and input.shape[1] > 1 and input.stride(3) > 1
 
 
 def deform_conv_levels(
@@ -82,6 +83,11 @@ def deform_conv_levels(
 
 def _level_by_level(convolve: Callable[..., Tensor], call: Call) -> Tensor:
     window = call.stride, call.padding, call.dilation
+    if not call.sizes:
+        output = convolve(call.input, call.offset, call.weight, call.bias, *window, call.mask)
+        return (
+            output if call.channels_first else output.contiguous(memory_format=torch.channels_last)
+        )
     sizes = output_sizes(call.sizes, call.weight.shape[2:], *window)
     offsets = to_levels(call.offset, sizes)
     masks = [None] * len(offsets) if call.mask is None else to_levels(call.mask, sizes)
@@ -92,6 +98,12 @@ def _level_by_level(convolve: Callable[..., Tensor], call: Call) -> Tensor:
         )
     ]
     return to_tokens(levels) if call.channels_first else to_tokens(levels).contiguous()
+
+
+def _reference(call: Call) -> Tensor:
+    return _level_by_level(
+        onnx.deform_conv2d if exporting_to_onnx() else reference.deform_conv2d, call
+    )
 
 
 def _example(draw: Draw) -> Call:
@@ -113,13 +125,14 @@ def _example(draw: Draw) -> Call:
 def _gradients(needs: Any, grad_output: Tensor, **saved: Any) -> dict[str, Tensor]:
     gradients = OPERATOR.flagged_gradients(needs, grad_output=grad_output, **saved)
     if needs.bias:
-        gradients["bias"] = grad_output.sum((0, 1))
+        gradients["bias"] = grad_output.sum((0, 1) if saved["sizes"] else (0, 2, 3))
     return gradients
 
 
 def _flops(call: Call | BackwardCall) -> int:
     """Those of the plain convolution. Sampling is not counted, as it is not in the reference."""
-    return 2 * call.offset.shape[0] * call.offset.shape[1] * call.weight.numel()
+    pixels = call.offset.shape[1] if call.sizes else call.offset.shape[2] * call.offset.shape[3]
+    return 2 * call.offset.shape[0] * pixels * call.weight.numel()
 
 
 OPERATOR: Operator = Operator(
@@ -129,7 +142,7 @@ OPERATOR: Operator = Operator(
     arguments=Call,
     check=check,
     outputs=outputs,
-    reference=partial(_level_by_level, reference.deform_conv2d),
+    reference=_reference,
     onnx=partial(_level_by_level, onnx.deform_conv2d),
     examples=[_example],
     flops=_flops,
@@ -138,6 +151,7 @@ OPERATOR: Operator = Operator(
     backward=Backward(
         arguments=BackwardCall,
         gradients=("input", "offset", "mask", "weight"),
+        outputs=backward_outputs,
         flops=lambda call: _flops(call) * (any(call.needs[:3]) + call.needs[3]),
     ),
     formula=Formula(BackwardCall._fields, _gradients),
