@@ -1,9 +1,6 @@
 """`unihead export`: a detector as one ONNX file, checked against PyTorch before it is written."""
 
-import contextlib
-import io
-import logging
-import warnings
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -30,21 +27,6 @@ _SCORE_TOLERANCE = 1e-3
 _BOX_TOLERANCE = 0.1  # pixels
 # Rounding can tip a detection across the score threshold, a top-k cut or NMS's overlap.
 _BORDERLINE_SHARE = 0.05
-# Large and odd enough that no pyramid level has a side of 1, which tracing would take as fixed.
-_TRACED_SIZE = (300, 420)
-
-
-class _Detect(nn.Module):
-    def __init__(self, detector: Detector, threshold: float | None = None) -> None:
-        super().__init__()
-        self.detector, self.threshold = detector, threshold
-
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        boxes, scores, labels = self.detector.detect(image)
-        if not self.threshold:
-            return boxes, scores, labels
-        kept = (scores >= self.threshold).nonzero()[:, 0]
-        return boxes[kept], scores[kept], labels[kept]
 
 
 def export_onnx(
@@ -63,13 +45,21 @@ def export_onnx(
         raise UserError(f"Exporting needs more packages. Run: pip install {' '.join(missing)}")
     check_writable(path)
 
-    say(f"Exporting {card.name}. Tracing it for images of any size can take a few minutes.")
-    detect = _Detect(model, threshold).eval()
+    from unihead_models.deploy.tracing import Detect, trace
+
+    say(f"Exporting {card.name}.")
+    start = time.monotonic()
+
+    def announce(stage: str) -> None:
+        say(f"{time.monotonic() - start:4.0f} s  {stage}")
+
+    detect = Detect(model, threshold).eval()
     try:
-        contents = _trace(detect, replace(card, seen=None).header())
+        contents = trace(detect, replace(card, seen=None).header(), announce)
     except torch.onnx.OnnxExporterError as error:  # Some of timm's backbones fix the image's size.
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"PyTorch cannot export {card.name} to ONNX: {reason}") from error
+    announce("Checking it in ONNX Runtime")
     short, long = card.image_size
     pixels = pil_to_tensor(sample or draw_shapes(Random(0))[0])
     images = [resize_image(pixels, side, long) / 255 for side in (short, short * 3 // 4 + 1)]
@@ -98,35 +88,6 @@ def count_matches(expected: Outputs, actual: Outputs) -> int:
         & (np.abs(boxes[:, None] - other_boxes) <= _BOX_TOLERANCE).all(axis=2)
     )
     return int(min(same.any(axis=0).sum(), same.any(axis=1).sum()))
-
-
-def _opset() -> int | None:
-    """Return the exporter's default, unless the ONNX Runtime at hand could not run that."""
-    import onnxruntime
-
-    # It gained `DeformConv` in 1.25. Opset 18 has no such node, and gets gathers instead.
-    release = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
-    return 18 if release < (1, 25) else None
-
-
-def _trace(detect: nn.Module, metadata: dict[str, str]) -> bytes:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
-        warnings.simplefilter("ignore")  # They are all about the exporter's own internals.
-        program = torch.onnx.export(
-            detect,
-            (torch.zeros(3, *_TRACED_SIZE),),
-            input_names=["image"],
-            output_names=["boxes", "scores", "labels"],
-            dynamic_shapes=({1: "height", 2: "width"},),
-            opset_version=_opset(),
-            verbose=False,
-        )
-    assert program is not None
-    program.model.metadata_props.update(metadata)
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # Stack traces, with this machine's paths in them.
-    return program.model_proto.SerializeToString()
 
 
 @torch.no_grad()

@@ -42,6 +42,7 @@ from unihead_models.parts.transformer.layers import (
     xavier,
 )
 from unihead_models.parts.transformer.set_loss import set_losses
+from unihead_ops.nn.linear import WideLinear
 
 QUERIES = 300
 _ENCODER_LAYERS = 6
@@ -232,4 +233,4 @@ class DeformableDETR(TSST):
 
 
 def _normed_linear(width: int) -> nn.Sequential:
-    return nn.Sequential(xavier(nn.Linear(width, width)), nn.LayerNorm(width))
+    return nn.Sequential(xavier(WideLinear(width, width)), nn.LayerNorm(width))

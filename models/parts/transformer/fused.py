@@ -42,7 +42,7 @@ def stack_of(
     """The fastest `Stack` that can run each of `layers`."""
     if position.is_cuda and torch.is_autocast_enabled("cuda") and may_fuse(position):
         layers = [*layers]
-        if all(map(_is_stock_layer, layers)):
+        if all(map(is_stock_layer, layers)):
             return FusedStack(layers, position, memory, layout)
     return Stack(position, memory, layout)
 
@@ -133,7 +133,7 @@ def apply_batched(steps: Sequence[Sequence[Any]], inputs: Sequence[Tensor]) -> T
 
 
 def _are_alike(layers: Sequence[Any]) -> bool:
-    if all(has_weights(layer, nn.Linear) for layer in layers):
+    if all(has_weights(layer, WideLinear) for layer in layers):
         return len({parameters_of(layer)["weight"].shape for layer in layers}) == 1
     return all(is_stock(layer, nn.ReLU) for layer in layers)
 
@@ -175,7 +175,8 @@ def _cast_together(layers: Sequence[Any], dtype: torch.dtype) -> dict[nn.Module,
     return cast
 
 
-def _is_stock_layer(layer: Any) -> bool:
+def is_stock_layer(layer: Any) -> bool:
+    """Whether an encoder's or a decoder's layer, and all in it, is as it was built."""
     parts = layers_of(layer)
     if is_stock(layer, DecoderLayer):
         attention, norm = parts.get("self_attention"), parts.get("self_attention_norm")

@@ -78,12 +78,12 @@ class Predictor(nn.Module):
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
-        self.classifier = with_class_prior(nn.Linear(WIDTH, num_classes))
-        last = nn.Linear(WIDTH, 4)
+        self.classifier = with_class_prior(WideLinear(WIDTH, num_classes))
+        last = WideLinear(WIDTH, 4)
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
         self.regressor = nn.Sequential(
-            nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU(), last
+            WideLinear(WIDTH, WIDTH), nn.ReLU(), WideLinear(WIDTH, WIDTH), nn.ReLU(), last
         )
 
     def logits(self, x: Tensor) -> Tensor:

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -28,6 +29,8 @@ SMALL_TOWER = {"num_dat": 1, "num_cit": 1}
             pytest.param(f"{family}_unihead_r18", SMALL_TOWER, marks=pytest.mark.slow)
             for family in OTHER_FAMILIES
         ),
+        # Its backbone needs padding, so its layers take a mask.
+        pytest.param("deformable_detr_test_convnext", {"num_shared": 2}, marks=pytest.mark.slow),
         pytest.param("gfl_swin_t", {}, marks=pytest.mark.slow),
     ],
 )
@@ -39,6 +42,7 @@ def test_the_file_agrees_with_pytorch_at_other_sizes(capsys, tmp_path, name, opt
     )
     assert (outcome.status, outcome.out) == (0, ""), outcome.err
     assert "ONNX Runtime agrees with PyTorch" in outcome.err
+    assert re.search(r"s  Tracing the .*s  Simplifying .*s  Checking ", outcome.err, re.DOTALL)
     assert {node.domain for node in onnx.load(file).graph.node} == {""}
     assert b"site-packages" not in file.read_bytes()
 
@@ -120,7 +124,7 @@ class Deformable(Brightest):
 
 @pytest.mark.parametrize(("release", "has_node"), [("1.23.2", False), ("1.25.0", True)])
 def test_an_older_runtime_gets_only_nodes_that_it_has(monkeypatch, tmp_path, release, has_node):
-    if has_node and export._opset():
+    if has_node and pytest.importorskip("unihead_models.deploy.tracing").opset():
         pytest.skip("this ONNX Runtime has no DeformConv")
     monkeypatch.setattr(onnxruntime, "__version__", release)
     model = confident_model("gfl_r18").card.attach(Deformable(fault=0))
