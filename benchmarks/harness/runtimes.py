@@ -1,10 +1,12 @@
-"""Deformable convolution in the inference runtimes: float32, forward only, on the CPU.
+"""ONNX graphs in the inference runtimes: float32, forward only, on the CPU.
 
-The weight is a constant of the graph, so a runtime may rearrange it before it is timed.
+Weights are constants of the graph, and the input's size is fixed, so a runtime may prepare for both
+before it is timed.
 """
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,42 +14,56 @@ from benchmarks.harness import Contender
 from benchmarks.harness.inputs import Arguments
 
 _FEEDS = ("input", "offset", "mask")
+Feeds = dict[str, np.ndarray]
+Run = Callable[[], list[Tensor]]
 
 
-def onnx_runtime(levels: Sequence[Arguments]) -> Contender:
+def in_onnx_runtime(graph: bytes, feeds: Feeds) -> Run:
+    import onnx
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its idle threads would otherwise spin while the next contender is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    for input in onnx.load_from_string(graph).graph.input:
+        for axis, size in zip(
+            input.type.tensor_type.shape.dim, feeds[input.name].shape, strict=True
+        ):
+            if axis.dim_param:
+                options.add_free_dimension_override_by_name(axis.dim_param, size)
+    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    return lambda: [torch.from_numpy(x) for x in session.run(None, feeds)]
 
-    def prepare(arguments: Arguments) -> Callable[[], Tensor]:
-        session = onnxruntime.InferenceSession(_graph(arguments), options, ["CPUExecutionProvider"])
-        feeds = _feeds(arguments)
-        return lambda: torch.from_numpy(session.run(None, feeds)[0])
 
-    return _each([prepare(arguments) for arguments in levels])
-
-
-def openvino(levels: Sequence[Arguments]) -> Contender:
+def in_openvino(graph: bytes, feeds: Feeds) -> Run:
     import openvino
 
     core = openvino.Core()
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    model = core.read_model(graph)
+    model.reshape({name: list(x.shape) for name, x in feeds.items()})
+    request = core.compile_model(model, "CPU", options).create_infer_request()
 
-    def prepare(arguments: Arguments) -> Callable[[], Tensor]:
-        model = core.compile_model(core.read_model(_graph(arguments)), "CPU", options)
-        request, feeds = model.create_infer_request(), _feeds(arguments)
-        return lambda: torch.from_numpy(
-            request.infer(feeds, share_inputs=True, share_outputs=True)[0]
-        )
+    def run() -> list[Tensor]:
+        outputs = request.infer(feeds, share_inputs=True, share_outputs=True)
+        return [torch.from_numpy(x) for x in outputs.to_tuple()]
 
-    return _each([prepare(arguments) for arguments in levels])
+    return run
 
 
-def _each(runs: Sequence[Callable[[], Tensor]]) -> Contender:
-    return Contender(lambda: [run() for run in runs])
+def onnx_runtime(levels: Sequence[Arguments]) -> Contender:
+    """A deformable convolution on each level."""
+    return _each([in_onnx_runtime(_graph(x), _feeds(x)) for x in levels])
+
+
+def openvino(levels: Sequence[Arguments]) -> Contender:
+    """A deformable convolution on each level."""
+    return _each([in_openvino(_graph(x), _feeds(x)) for x in levels])
+
+
+def _each(runs: Sequence[Run]) -> Contender:
+    return Contender(lambda: [run()[0] for run in runs])
 
 
 def _feeds(arguments: Arguments) -> Arguments:

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks.harness import OURS, Benchmark, Contender, Settings, assemblies, sizes
+from benchmarks.harness import OURS, Benchmark, Contender, Settings, assemblies, runtimes, sizes
 from benchmarks.harness.inputs import Shape
 from benchmarks.harness.targets import OBJECTS_PER_IMAGE, random_target
 from unihead_models import create_model
@@ -25,6 +26,9 @@ Builders = dict[str, Callable[[], assemblies.Assembly]]
 def detectors(settings: Settings) -> Iterator[Benchmark]:
     yield from gfl_unihead(settings)
     yield from tsst(settings)
+    if not settings.on_gpu and settings.dtype == torch.float32:
+        yield _deployed(settings, "GFL-UniHead", "gfl_unihead_r50")
+        yield _deployed(settings, "TSST", "tsst_r50")
 
     most = settings.pixels * (2 if settings.on_gpu else 1 / 8)
     for family in FAMILIES:
@@ -44,6 +48,59 @@ def gfl_unihead(settings: Settings) -> Iterator[Benchmark]:
 def tsst(settings: Settings) -> Iterator[Benchmark]:
     model = create_model("tsst_r50", dropout=0.0)
     return _standard(settings)("TSST", model, assemblies.attention_peers())
+
+
+def _deployed(settings: Settings, title: str, name: str) -> Benchmark:
+    """One prediction, against the runtimes on our own export, and `torch.compile` of eager."""
+    height, width = settings.image_size
+    image = torch.rand(3, height, width)
+
+    @cache
+    def model() -> Detector:
+        built = create_model(name).eval()
+        if not isinstance(built, TSST):
+            _find_something(built)
+        return built
+
+    @cache
+    def graph() -> bytes:
+        from unihead_models.deploy.tracing import Detect, trace
+
+        return trace(Detect(model()), {}, announce=lambda _: None)
+
+    def ours() -> Contender:
+        detector = model()
+        return Contender(lambda: [_best(detector.detect(image)[1])])
+
+    def exported(module: str, load: Callable[[bytes, runtimes.Feeds], runtimes.Run]) -> Contender:
+        import_module(module)  # An absent runtime is not worth an export.
+        run = load(graph(), {"image": image.numpy()})
+        return Contender(lambda: [_best(run()[1])])
+
+    def compiled() -> Contender:
+        from torch._inductor import config as inductor_config
+
+        # With frozen weights, Inductor folds BatchNorm and packs them for oneDNN.
+        detect = torch.compile(copy.deepcopy(model()).detect)
+
+        def run() -> list[Tensor]:
+            with assemblies.eager()(), inductor_config.patch(freezing=True):
+                return [_best(detect(image)[1])]
+
+        return Contender(run)
+
+    contenders: dict[str, Callable[[], Contender]] = {
+        OURS: ours,
+        "ONNX Runtime": partial(exported, "onnxruntime", runtimes.in_onnx_runtime),
+        "OpenVINO": partial(exported, "openvino", runtimes.in_openvino),
+        **({"compiled": compiled} if settings.compiled else {}),
+    }
+    case = f"ResNet-50, {height}×{width}"
+    return Benchmark(f"{title}, deployed", case, contenders, oracle=OURS, passes=("forward",))
+
+
+def _best(scores: Tensor) -> Tensor:
+    return torch.cat([scores, scores.new_zeros(10)])[:10]
 
 
 def _standard(settings: Settings) -> Callable[..., Iterator[Benchmark]]:
@@ -91,10 +148,7 @@ def _detector(
         def best_scores() -> list[Tensor]:
             with assembly(), settings.autocast():
                 detections = model(images)
-            return [
-                torch.cat([found["scores"], found["scores"].new_zeros(10)])[:10]
-                for found in detections
-            ]
+            return [_best(found["scores"]) for found in detections]
 
         return Contender(best_scores, is_peer=is_peer)
 
