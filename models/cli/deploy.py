@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from unihead_models.cli.allocator import keep_freed_memory
 from unihead_models.cli.parameters import (
     Classes,
     Device,
@@ -44,6 +45,7 @@ def predict(
     from unihead_models.deploy.opening import open_model
 
     controls = Controls(threshold, nms_iou, max_detections, classes)
+    keep_freed_memory()
     detector = open_model(run, model, parse_options(option), image_size, device)
     annotate_files(detector, inputs, out, controls)
 

@@ -87,3 +87,16 @@ def test_a_setting_that_changes_the_kernels_is_noticed(setting):
 def test_the_bare_allocator_takes_strides_and_a_type():
     tensor = torch_private.bare_allocator(torch.device("cpu"))((2, 3), (1, 2), torch.int16)
     assert (tensor.shape, tensor.stride(), tensor.dtype) == ((2, 3), (1, 2), torch.int16)
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="used only on x86"
+)
+def test_onednn_adds_in_place_and_then_applies_relu():
+    input, total = (
+        torch.randn(1, 4, *size).to(memory_format=torch.channels_last) for size in ((9, 6), (5, 4))
+    )
+    operands = input, torch.randn(4, 2, 3, 3), torch.randn(4), (2, 1), (1, 1), (1, 2), 2
+    expected = (torch.conv2d(*operands) + total).relu()
+    torch_private.onednn_convolution(*operands, relu=True, add_to=total)
+    torch.testing.assert_close(total, expected)
