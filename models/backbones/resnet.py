@@ -1,6 +1,7 @@
 """timm's ResNet, with the freezing and the Caffe variant of the released checkpoints."""
 
 from itertools import chain
+from math import prod
 from typing import Any, NamedTuple
 
 from timm.models import FeatureListNet
@@ -14,6 +15,7 @@ from unihead_models.parts.recognition import is_frozen_norm, is_unbiased_conv, m
 from unihead_ops._core.torch_private import layers_of
 from unihead_ops.nn._recognition import is_stock
 
+CPU_WEIGHTS_PER_OUTPUT = 2.0  # A stage with more weights than this is faster unfolded.
 _STEM = "conv1", "bn1", "act1"
 _STEPS = _STEM, ("conv2", "bn2", "act2"), ("conv3", "bn3", "act3")
 _CAFFE_INPUT = Normalization(
@@ -55,7 +57,7 @@ class ResNet(Backbone):
             x, names = Folded([stem], x)(stem, x), names[3:]
         for name in names:
             blocks = _blocks(layers[name])
-            x = _run_stage(blocks, x) if blocks else layers[name](x)
+            x = _run_stage(blocks, x) if blocks and _repays_folding(blocks, x) else layers[name](x)
             if name in body.return_layers:
                 maps.append(x)
         return maps
@@ -64,6 +66,16 @@ class ResNet(Backbone):
 class _Block(NamedTuple):
     branch: list[ConvNorm]
     shortcut: list[ConvNorm]  # empty for the identity
+
+
+def _repays_folding(blocks: list[_Block], x: Tensor) -> bool:
+    """Folding trades passes over the maps for one over the weights, which a CPU can feel."""
+    if not x.is_cpu:
+        return True
+    convs = [pair.conv for block in blocks for pair in chain(*block)]
+    cells = x.numel() / x.shape[1] / max(prod(conv.stride) for conv in convs)
+    outputs = cells * sum(conv.out_channels for conv in convs)
+    return sum(conv.weight.numel() for conv in convs) <= CPU_WEIGHTS_PER_OUTPUT * outputs
 
 
 def _run_stage(blocks: list[_Block], x: Tensor) -> Tensor:

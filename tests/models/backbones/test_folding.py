@@ -6,10 +6,16 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.profiler import profile
 
+from unihead_models.backbones import resnet
 from unihead_models.backbones.base import BackboneOptions, Freezing
 from unihead_models.backbones.catalog import create_backbone
 from unihead_models.parts.layers import prepare_convolutions
 from unihead_ops import use_backend
+
+
+@pytest.fixture(autouse=True)
+def _folding_even_tiny_maps(monkeypatch):
+    monkeypatch.setattr(resnet, "CPU_WEIGHTS_PER_OUTPUT", torch.inf)
 
 
 def lively(name, freezing=None, **options):
@@ -83,6 +89,11 @@ def test_only_frozen_norms_are_folded_and_never_by_the_eager_backend():
     backbone.body.layer2[0].bn1.train()
     backbone.body.layer2[0].bn1.track_running_stats = False
     assert operators_of(backbone).count("aten::batch_norm") == 5
+
+
+def test_a_cpu_does_not_fold_stages_whose_weights_dwarf_their_maps(monkeypatch):
+    monkeypatch.undo()
+    assert operators_of(lively("r18").eval()).count("aten::batch_norm") == 19
 
 
 def test_weights_take_effect_however_they_are_changed():
