@@ -3,7 +3,7 @@
 from unihead_ops import compat, nn, reference
 from unihead_ops._backends import use_backend
 from unihead_ops._backends.memory import empty_cache
-from unihead_ops.compat import accelerate
+from unihead_ops.compat import accelerate, install
 from unihead_ops.ops.channel_attention import channel_attention
 from unihead_ops.ops.dcnv3 import dcnv3
 from unihead_ops.ops.deform_attn import ms_deform_attn
@@ -18,6 +18,7 @@ __all__ = [
     "deform_conv2d",
     "dual_axial_attention",
     "empty_cache",
+    "install",
     "ms_deform_attn",
     "nn",
     "reference",

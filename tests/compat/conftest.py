@@ -2,6 +2,7 @@ import pytest
 import torchvision
 
 import unihead_ops
+from unihead_ops.compat._functions import everywhere
 
 
 @pytest.fixture(scope="session")
@@ -16,5 +17,9 @@ def mmcv_ops():
 @pytest.fixture
 def _restore_torchvision(monkeypatch):
     """Undoes `compat.torchvision.install()` after the test."""
-    for module in (torchvision.ops, torchvision.ops.deform_conv):
-        monkeypatch.setattr(module, "deform_conv2d", module.deform_conv2d)
+    function = torchvision.ops.deform_conv2d
+    for name in ("__code__", "__defaults__", "__kwdefaults__"):
+        monkeypatch.setattr(function, name, getattr(function, name))
+    monkeypatch.setattr(function, "__dict__", dict(vars(function)))
+    yield
+    everywhere._replace.cache_clear()

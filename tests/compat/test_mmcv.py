@@ -189,8 +189,8 @@ def test_the_backward_pass_refuses_a_gradient_of_another_shape():
 
 
 def test_other_operators_say_that_they_are_missing(mmcv_ops):
-    with pytest.raises(NotImplementedError, match=r"softnms.*compiled mmcv"):
-        mmcv_ops.soft_nms(torch.ones(1, 4), torch.ones(1))
+    with pytest.raises(NotImplementedError, match=r"nms_match.*compiled mmcv"):
+        mmcv_ops.nms_match(torch.ones(1, 5), 0.5)
     with pytest.raises(NotImplementedError, match="max"):
         mmcv_ops.RoIAlign(2, pool_mode="max")(torch.ones(1, 1, 4, 4), torch.zeros(1, 5))
 

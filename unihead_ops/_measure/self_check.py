@@ -92,7 +92,11 @@ def _print_row(row: Row) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m unihead_ops", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m unihead_ops",
+        description=__doc__,
+        epilog="`%(prog)s run SCRIPT …` runs a script after unihead_ops.install().",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     as_json = parser.parse_args(argv).json
 

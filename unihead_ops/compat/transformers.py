@@ -112,7 +112,7 @@ class _PixelDecoderAttention(_Attention):
 class _RTDetrV2Attention(_Attention):
     @classmethod
     def obstacle(cls, module: nn.Module) -> str | None:
-        return _unless_bilinear(module.method) or super().obstacle(module)
+        return unless_bilinear(module.method) or super().obstacle(module)
 
     def _attend(
         self, value: Tensor, shapes: ShapeList, offsets: Tensor, logits: Tensor, reference: Tensor
@@ -128,7 +128,7 @@ class _DFineAttention(Mixin):
 
     @classmethod
     def obstacle(cls, module: nn.Module) -> str | None:
-        return _unless_bilinear(module.decoder_method)
+        return unless_bilinear(module.decoder_method)
 
     @property
     def ms_deformable_attn_core(self) -> Callable[..., Tensor]:
@@ -146,7 +146,7 @@ def _sample_with_point_counts(
     return deform_attn_samples(value, shapes, locations, weights, points)
 
 
-def _unless_bilinear(method: object) -> str | None:
+def unless_bilinear(method: object) -> str | None:
     return None if method == "default" else f"its sampling method is {method!r}, not bilinear"
 
 

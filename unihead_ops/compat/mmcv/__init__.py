@@ -1,26 +1,32 @@
 """mmcv: a stand-in for its compiled extension, and direct forward passes for its modules."""
 
 import importlib
-import sys
+from typing import Any
 
+from unihead_ops.compat._imports import Extension, provide
 from unihead_ops.compat.mmcv import _deformable
 from unihead_ops.compat.mmcv._modules import MIXINS
 
-__all__ = ["MIXINS", "install"]
+__all__ = ["EXTENSION", "MIXINS", "install"]
 
 
 def install() -> None:
     """Make `mmcv.ops` work with no compiled mmcv, for the whole process.
 
-    Call it before importing `mmcv.ops` or `mmdet.models`. The deformable operators become ours;
-    NMS and RoIAlign come from torchvision; focal loss is plain PyTorch; any other raises if called.
-    A compiled mmcv that loads keeps all but its deformable operators.
+    The deformable operators become ours; NMS and RoIAlign come from torchvision, and soft NMS from
+    OpenCV; focal loss is plain PyTorch; any other raises if called. A compiled mmcv that loads
+    keeps all but its deformable operators.
     """
-    importlib.import_module("mmcv")  # Its absence is not the extension's.
-    try:
-        extension = importlib.import_module("mmcv._ext")
-    except ImportError:
-        from unihead_ops.compat.mmcv import _stand_in as extension
+    provide(EXTENSION)
+    importlib.import_module(EXTENSION.name)
 
-        sys.modules["mmcv._ext"] = extension
-    vars(extension).update({name: getattr(_deformable, name) for name in _deformable.__all__})
+
+def _other_operators() -> dict[str, Any]:
+    from unihead_ops.compat.mmcv import _stand_in  # It imports torchvision.
+
+    return {name: getattr(_stand_in, name) for name in _stand_in.__all__}
+
+
+EXTENSION = Extension(
+    "mmcv._ext", {x: getattr(_deformable, x) for x in _deformable.__all__}, _other_operators
+)

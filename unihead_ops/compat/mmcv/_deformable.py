@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from unihead_ops._core.tensors import cast
+from unihead_ops.compat._layout import row_major
 from unihead_ops.compat._passes import (
     Window,
     attention_gradients,
@@ -16,6 +18,8 @@ from unihead_ops.compat._passes import (
     conv_gradients,
     conv_output,
 )
+from unihead_ops.ops.deform_conv import deform_conv2d
+from unihead_ops.ops.deform_conv.geometry import output_sizes
 
 __all__ = [
     "deform_conv_backward_input",
@@ -39,6 +43,22 @@ def flat_prefix(maps: Tensor, size: Sequence[int]) -> Tensor:
         return maps
     channels = maps.shape[1]
     return maps.flatten(1)[:, : channels * height * width].unflatten(1, (channels, height, width))
+
+
+def convolve(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Window,
+) -> Tensor:
+    """What mmcv's autograd functions compute, with our own gradients."""
+    if mask is not None:
+        size = output_sizes(input.shape[2:], weight.shape[2:], *window)
+        offset, mask = flat_prefix(offset, size), flat_prefix(mask, size)
+    weight, bias = cast(weight, input.dtype), cast(bias, input.dtype)
+    return row_major(deform_conv2d(input, offset, weight, bias, *window, mask))
 
 
 def deform_conv_forward(

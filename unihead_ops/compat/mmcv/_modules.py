@@ -8,22 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from unihead_ops._core.tensors import cast
-from unihead_ops.compat._layout import row_major
 from unihead_ops.compat._mixin import Mixin
-from unihead_ops.compat.mmcv._deformable import flat_prefix
+from unihead_ops.compat.mmcv._deformable import convolve
 from unihead_ops.ops.deform_attn import deform_attn_samples
-from unihead_ops.ops.deform_conv import deform_conv2d
-from unihead_ops.ops.deform_conv.geometry import output_sizes
 
 
 def _convolve(conv: Mixin, x: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
     window = conv.stride, conv.padding, conv.dilation
-    if mask is not None:
-        size = output_sizes(x.shape[2:], conv.kernel_size, *window)
-        offset, mask = flat_prefix(offset, size), flat_prefix(mask, size)
-    weight, bias = cast(conv.weight, x.dtype), cast(getattr(conv, "bias", None), x.dtype)
-    return row_major(deform_conv2d(x, offset, weight, bias, *window, mask))
+    return convolve(x, offset, mask, conv.weight, getattr(conv, "bias", None), window)
 
 
 class _DeformConv(Mixin):

@@ -6,6 +6,7 @@ The signatures are those that `mmcv.ops` calls, which hands over the tensors to 
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import cv2
 import torch
 import torch.nn.functional as F
 import torchvision.ops
@@ -13,9 +14,23 @@ from torch import Tensor
 
 from unihead_ops._core.tensors import wide_type
 from unihead_ops._core.torch_private import roi_align_gradient
+from unihead_ops.compat._imports import get_compiler_version
 from unihead_ops.compat._passes import recomputed_gradients
 
+__all__ = [
+    "__getattr__",
+    "get_compiler_version",
+    "get_compiling_cuda_version",
+    "nms",
+    "roi_align_backward",
+    "roi_align_forward",
+    "sigmoid_focal_loss_backward",
+    "sigmoid_focal_loss_forward",
+    "softnms",
+]
+
 _AVERAGE_POOLING = 1
+_NAIVE, _LINEAR = 0, 1
 
 
 def __getattr__(name: str) -> Callable[..., NoReturn]:
@@ -28,13 +43,8 @@ def __getattr__(name: str) -> Callable[..., NoReturn]:
 def _refuse(operator: str) -> NoReturn:
     raise NotImplementedError(
         f"mmcv's {operator} needs a compiled mmcv. unihead_ops stands in only for deformable "
-        "convolution and attention, nms, average RoIAlign and sigmoid focal loss."
+        "convolution and attention, NMS, soft NMS, average RoIAlign and sigmoid focal loss."
     )
-
-
-def get_compiler_version() -> str:
-    """For `collect_env`, which mmdetection 2 calls before it trains."""
-    return "n/a (unihead_ops stands in for the compiled operators)"
 
 
 get_compiling_cuda_version = get_compiler_version
@@ -45,6 +55,42 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
     if offset:  # A box then includes its last row and column.
         boxes = torch.cat([boxes[:, :2], boxes[:, 2:] + offset], dim=1)
     return torchvision.ops.nms(boxes, scores.to(boxes.dtype), iou_threshold)
+
+
+def softnms(
+    boxes: Tensor,
+    scores: Tensor,
+    detections: Tensor,
+    iou_threshold: float,
+    sigma: float,
+    min_score: float,
+    method: int,
+    offset: int,
+) -> Tensor:
+    """The kept boxes' indices. They and their decayed scores go to the top of `detections`."""
+    if method == _NAIVE or len(boxes) == 0:
+        kept = nms(boxes, scores, iou_threshold, offset)
+        kept = kept[scores[kept] >= min_score]
+        decayed = scores[kept]
+    else:
+        decay = cv2.dnn.SOFT_NMSMETHOD_SOFTNMS_LINEAR
+        if method != _LINEAR:
+            decay = cv2.dnn.SOFT_NMSMETHOD_SOFTNMS_GAUSSIAN
+        rectangles = _as_fine_integers(boxes, offset).tolist()
+        found, indices = cv2.dnn.softNMSBoxes(
+            rectangles, scores.tolist(), min_score, iou_threshold, sigma=sigma, method=decay
+        )
+        kept, decayed = torch.tensor(indices, dtype=torch.int64), scores.new_tensor(found)
+    detections[: len(kept)] = torch.cat([boxes[kept], decayed[:, None]], dim=1)
+    return kept
+
+
+def _as_fine_integers(boxes: Tensor, offset: int) -> Tensor:
+    """OpenCV takes `(x, y, w, h)` in 32-bit integers, which must also hold the sum of two areas."""
+    corners = boxes.double() + boxes.new_tensor([0, 0, offset, offset])
+    longest = (corners[:, 2:] - corners[:, :2]).max()
+    unit = torch.maximum(longest / 32_000, corners.abs().max() / 2**29).clamp_min(1e-30)
+    return torchvision.ops.box_convert((corners / unit).round(), "xyxy", "xywh").int()
 
 
 def roi_align_forward(
