@@ -75,6 +75,22 @@ GOALS = {
         Goal("transformers Deformable DETR", FORWARD, 1.5),
         Goal("transformers RT-DETR", FORWARD, 1),
         Goal("transformers Mask2Former", FORWARD, 1),
+        Goal("dcnv3", BOTH, 10, ("InternImage's PyTorch form",)),
+        Goal("BiRefNet", FORWARD, 1.55),
+        Goal("Grounding DINO", FORWARD, 1.55),
+        Goal("InternImage", FORWARD, 1.65),
+        Goal("BasicVSR++", FORWARD, 2.3),
+        *(
+            Goal(model, FORWARD, 1)
+            for model in (
+                "ProPainter",
+                "DINOv3",
+                "RF-DETR",
+                "Ultralytics RT-DETR",
+                "RT-DETRv2",
+                "D-FINE",
+            )
+        ),
     ],
 }
 

@@ -15,6 +15,7 @@ OPERATORS = ("deform_conv2d", "ms_deform_attn", "dual_axial_attention", "channel
 SUITES = dict.fromkeys(OPERATORS, "operators") | {
     name: name for name in ("tower", "modules", "detectors", "drop_in", "parts", "pipeline")
 }
+SUITES |= dict.fromkeys(("dcnv3", "third_party"), "third_party")
 
 
 @dataclass(frozen=True)

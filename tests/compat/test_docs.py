@@ -35,7 +35,12 @@ def run_snippet(tmp_path, monkeypatch):
 
 
 def test_each_snippet_has_a_test_below():
-    assert PAGE.count("```python") == len(SNIPPETS) == 5
+    assert PAGE.count("```python") == len(SNIPPETS) == 6
+
+
+def test_register(run_snippet):
+    _, kernels = run_snippet("`accelerate`")
+    assert kernels == ["dcnv3_forward"]
 
 
 def test_transformers(run_snippet):
