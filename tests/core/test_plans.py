@@ -2,15 +2,18 @@
 
 import weakref
 from itertools import chain
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.backends import activate
 from tests.ops.cases import CASES
-from tests.ops.compare import run
+from tests.ops.compare import incoming_gradient, is_float
 from tests.ops.test_survival_autograd import deterministic
 from tests.ops.test_survival_inputs import LAYOUTS
+from unihead_ops._backends import Kernels, backend_for
+from unihead_ops._backends.cuda import card_of
 from unihead_ops._core import plans
 from unihead_ops._core.examples import Draw, both_passes, relative_error
 from unihead_ops._core.operator import REGISTRY, forget_routes
@@ -21,6 +24,8 @@ from unihead_ops._core.plans import Plan
 def device(request, monkeypatch):
     monkeypatch.setattr(plans, "RECORD_AFTER_RUNS", 0)
     with activate(request.param) as active:
+        features = torch.empty(0, device=active.device)
+        card_of(backend_for(features), features.device)  # As a signature's first run would ask.
         yield active.device
 
 
@@ -49,15 +54,19 @@ def test_every_operator_replays_both_passes(device, monkeypatch, operator, examp
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_another_layout_or_setting_gets_a_plan_of_its_own(device, case):
+    def outcome(function, arguments):
+        output = function(**arguments).mul_(1)  # A result may be changed in place.
+        leaves = [x for x in arguments.values() if is_float(x)]
+        return [output, *torch.autograd.grad(output, leaves, incoming_gradient(output))]
+
     for layout, is_deterministic in [*((x, False) for x in LAYOUTS), (LAYOUTS[0], True)]:
-        for _ in range(2):
+        for launch_code in (Kernels.run, None):
             arguments = case.arguments(device, batch=1, height=3, width=4)
             name, features = next(iter(arguments.items()))
             arguments[name] = layout(features.detach()).requires_grad_()
-            expected = run(case.reference, arguments)
-            with deterministic(is_deterministic):
-                actual = run(case.function, arguments)
-            assert relative_error([*actual.values()], [*expected.values()]) < 1e-4
+            expected = outcome(case.reference, arguments)
+            with deterministic(is_deterministic), mock.patch.object(Kernels, "run", launch_code):
+                assert relative_error(outcome(case.function, arguments), expected) < 1e-4
 
 
 def recorded(function, *tensors):

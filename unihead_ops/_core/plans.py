@@ -118,7 +118,7 @@ class Recording(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, function.__name__
-        if self._is_paused:
+        if self._is_paused or (args and isinstance(args[0], Tensor) and args[0].is_meta):
             return function(*args, **kwargs)
         if name in _WRITES or "out" in kwargs or (name[-1] == "_" and name[0] != "_"):
             self.note(function, args, kwargs)
@@ -127,7 +127,7 @@ class Recording(TorchFunctionMode):
         results = function(*args, **kwargs)
         self._is_faithful &= name not in _READS_OF_VALUES
         for result in results if type(results) in (tuple, list) else (results,):
-            if not isinstance(result, Tensor) or result in self._places:
+            if not isinstance(result, Tensor) or result.is_meta or result in self._places:
                 continue
             if name in _ALLOCATIONS:
                 layout = tuple(result.shape), result.stride(), result.dtype
@@ -141,7 +141,9 @@ class Recording(TorchFunctionMode):
 
     def as_function(self, results: Any) -> Callable[..., Any] | None:
         """None if something happened that a replay could not repeat."""
-        self._lines.append(f"return {self._spell(results, False)}")
+        # Autograd would refuse in-place changes to a result that it knew to be a view.
+        spelt = self._spell(results, lambda tensor: self._as_tensor(tensor, ".detach()"))
+        self._lines.append(f"return {spelt}")
         if not self._is_faithful:
             return None
         for name, line in self._last_uses.items():
@@ -165,39 +167,46 @@ class Recording(TorchFunctionMode):
         self._lines.append(f"{self._name(result)} = {call}")
 
     def _spell_call(self, function: Any, arguments: Any, keywords: Any, as_pointers: bool) -> str:
-        spelt = [self._spell(argument, as_pointers) for argument in arguments]
-        spelt += [f"{name}={self._spell(value, as_pointers)}" for name, value in keywords.items()]
+        spell = self._as_pointer if as_pointers else self._as_tensor
+        spelt = [self._spell(argument, spell) for argument in arguments]
+        spelt += [f"{name}={self._spell(value, spell)}" for name, value in keywords.items()]
         return f"{self._constant(function)}({', '.join(spelt)})"
 
-    def _spell(self, value: Any, as_pointers: bool) -> str:
+    def _spell(self, value: Any, spell_tensor: Callable[[Tensor], str]) -> str:
         if isinstance(value, Tensor):
-            return self._spell_tensor(value, as_pointers)
+            return spell_tensor(value)
         if value is STREAM:
             return "stream"
         if not _varies(value):
             return self._constant(value)
         if isinstance(value, dict):
-            items = [f"{key!r}: {self._spell(item, as_pointers)}" for key, item in value.items()]
+            items = [f"{key!r}: {self._spell(item, spell_tensor)}" for key, item in value.items()]
             return f"{{{', '.join(items)}}}"
-        spelt = "".join([f"{self._spell(item, as_pointers)}, " for item in value])
+        spelt = "".join([f"{self._spell(item, spell_tensor)}, " for item in value])
         if isinstance(value, list):
             return f"[{spelt}]"
-        is_named = type(value) is not tuple and not as_pointers
+        is_named = type(value) is not tuple and spell_tensor != self._as_pointer
         return f"{self._constant(type(value)) if is_named else ''}({spelt})"
 
-    def _spell_tensor(self, tensor: Tensor, as_pointer: bool) -> str:
+    def _as_pointer(self, tensor: Tensor) -> str:
+        place, shift = self._use(tensor)
+        return f"{place.name}.data_ptr()" + (f" + {shift * tensor.itemsize}" if shift else "")
+
+    def _as_tensor(self, tensor: Tensor, after_view: str = "") -> str:
+        (name, _, _, is_whole), shift = self._use(tensor)
+        if is_whole:
+            return name
+        offset = f", {name}.storage_offset() + {shift}" if shift else ""
+        return f"{name}.as_strided({tuple(tensor.shape)}, {tensor.stride()}{offset}){after_view}"
+
+    def _use(self, tensor: Tensor) -> tuple[_Place, int]:
+        """Its place, and how many elements further on it starts."""
         place = self._places.get(tensor)
         if place is None or place.dtype != tensor.dtype:
             self._is_faithful = False
-            return "None"
-        name, shift = place.name, tensor.storage_offset() - place.offset
-        self._last_uses[name] = len(self._lines)
-        if as_pointer:
-            return f"{name}.data_ptr()" + (f" + {shift * tensor.itemsize}" if shift else "")
-        if place.is_whole:
-            return name
-        offset = f", {name}.storage_offset() + {shift}" if shift else ""
-        return f"{name}.as_strided({tuple(tensor.shape)}, {tensor.stride()}{offset})"
+            return _Place("None", 0, tensor.dtype, True), 0
+        self._last_uses[place.name] = len(self._lines)
+        return place, int(tensor.storage_offset()) - place.offset
 
     def _constant(self, value: Any) -> str:
         name = f"c{len(self._constants)}"

@@ -83,7 +83,9 @@ EXPORTED cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* c, const void
 
 EXPORTED cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
-  attributes->ptxVersion = attributes->binaryVersion = model().capability;
+  // A card runs code built for the first of its generation, and CUB checks that there was such.
+  const int capability = model().capability;
+  attributes->ptxVersion = attributes->binaryVersion = capability == 89 ? 80 : capability;
   attributes->maxThreadsPerBlock = 1024;
   attributes->numRegs = 32;
   attributes->maxDynamicSharedSizeBytes = kDefaultSharedBytes;
