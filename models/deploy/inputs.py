@@ -55,6 +55,7 @@ def copy_paths(files: Sequence[Path], out: Path) -> dict[Path, Path]:
     folders = [place.parent for place in places if place.exists()]
     root = Path(os.path.commonpath(folders or [out.resolve()]))
     originals = {place.resolve() for place in places}
+    copies: dict[Path, Path] = {}
     sources: dict[Path, Path] = {}
     for place, file in places.items():
         copy = out / (place.relative_to(root) if place.exists() else place.name)
@@ -64,13 +65,12 @@ def copy_paths(files: Sequence[Path], out: Path) -> dict[Path, Path]:
             raise _in_the_way(out, f"the {'video' if is_video(file) else 'image'} {copy}")
         if (lines := frames_path(copy)).is_file() and not is_our_frames_file(lines):
             raise _in_the_way(out, str(lines))
-        if not place.exists():  # It is reported as missing when its turn comes.
-            copy = out / "missing" / str(len(sources))
-        if sources.setdefault(copy, file) != file:
+        if place.exists() and sources.setdefault(copy, file) != file:
             raise UserError(
                 f"{sources[copy]} and {file} would both be drawn to {copy}. Rename one."
             )
-    return {file: copy for copy, file in sources.items()}
+        copies[file] = copy
+    return copies
 
 
 def _in_the_way(out: Path, what: str) -> UserError:

@@ -21,11 +21,11 @@ def check_installed(name: LoggerName) -> None:
         raise UserError(f"--logger {name} needs its package. Run: pip install {name}")
 
 
-def open_logger(name: LoggerName, out: Path, settings: Settings) -> Logger:
-    """Return the logger of the run in `out`. The tracker's own variables say where it reports."""
+def open_logger(name: LoggerName, out: Path, settings: Settings, step: int) -> Logger:
+    """Return the logger of the run in `out`, which starts or resumes after `step`."""
     out = out.resolve()
-    if name == "tensorboard":
-        return TensorBoardLogger(out, name="tensorboard", version="", default_hp_metric=False)
+    if name == "tensorboard":  # It hides what an overwritten or killed run logged after that.
+        return TensorBoardLogger(out, name, "", default_hp_metric=False, purge_step=step + 1)
     if name == "wandb":  # With the same id, a resumed run goes on in the same charts.
         run = json.dumps([str(out), settings["model"], settings["train_set"], settings["seed"]])
         identity = hashlib.sha256(run.encode()).hexdigest()[:16]
@@ -36,3 +36,10 @@ def open_logger(name: LoggerName, out: Path, settings: Settings) -> Logger:
         run_name=out.name,
         tracking_uri=os.environ.get("MLFLOW_TRACKING_URI", f"sqlite:///{out / 'mlflow.db'}"),
     )
+
+
+def close_logger(logger: Logger, has_succeeded: bool) -> None:
+    """End the tracker's run."""
+    logger.finalize("success" if has_succeeded else "failed")
+    if isinstance(logger, WandbLogger):  # Or this process's next run would be logged as part of it.
+        logger.experiment.finish(exit_code=int(not has_succeeded))

@@ -18,6 +18,7 @@ from unihead_models.storage import weights
 from unihead_models.storage.card import card_of
 from unihead_models.storage.settings import Settings
 from unihead_models.training.checkpoint import Checkpoint, add_run
+from unihead_models.training.loggers import close_logger
 from unihead_models.training.run_folder import (
     CHECKPOINT,
     Epoch,
@@ -135,12 +136,12 @@ class Recorder(lightning.Callback):
 
     def on_train_end(self, *_: Any) -> None:
         if self._logger:
-            self._logger.finalize("success")
+            close_logger(self._logger, has_succeeded=True)
 
     def on_exception(self, *_: Any) -> None:
         self.teardown()
         if self._logger:
-            self._logger.finalize("failed")
+            close_logger(self._logger, has_succeeded=False)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         if not self._bar.disable:

@@ -147,7 +147,8 @@ def _train(job: Job, machine: Machine, folder: RunFolder) -> None:
         workers=machine.workers,
         scored_detections=scored_limit,
     )
-    logger = open_logger(job.logger, job.out, settings) if job.logger else None
+    step = checkpoint["global_step"] if checkpoint else 0
+    logger = open_logger(job.logger, job.out, settings, step) if job.logger else None
     recorder = Recorder(task, folder, settings, logger)
     fit(task, recorder, machine, passes, CheckpointIO(checkpoint), path)
     _finish(folder, recorder.history, recipe.epochs, task.product)

@@ -62,7 +62,12 @@ def test_the_file_agrees_with_pytorch_at_other_sizes(capsys, tmp_path, name, opt
     "name", ["gfl_test_resnet", pytest.param("tsst_test_resnet", marks=pytest.mark.slow)]
 )
 def test_the_file_applies_the_controls(capsys, tmp_path, name):
-    model, file, image = confident_model(name), tmp_path / "model.onnx", picture(OBJECTS[0])
+    options = {"num_shared": 1, "num_split": 0} if name.startswith("tsst") else {}
+    model, file, image = (
+        confident_model(name, **options),
+        tmp_path / "model.onnx",
+        picture(OBJECTS[0]),
+    )
     save(model, weights := tmp_path / "model.safetensors")
     found = predict(model, image, 0, nms_iou=0.05, classes="dog")
     threshold = found.scores[1:3].mean()

@@ -69,7 +69,8 @@ def test_patience_ends_a_run_until_it_is_raised(monkeypatch, capsys, data, out):
 
 def test_tensorboard_gets_each_epoch(data, out):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    train(SMALLEST, data, out, **BRIEF, logger="tensorboard")
+    for seed in range(2):
+        train(SMALLEST, data, out, **BRIEF, logger="tensorboard", seed=seed, overwrite=True)
     (logged,) = events.EventAccumulator(str(out / "tensorboard")).Reload().Scalars("loss")
     assert (logged.step, logged.value) == (2, pytest.approx(read_log(out)[0]["loss"]))
     assert json.loads((out / "settings.json").read_text())["augment"] == "standard"

@@ -257,7 +257,7 @@ def test_the_first_run_learns_the_shapes(out):
 @pytest.mark.slow
 def test_compiling_gives_the_same_first_loss(data, tmp_path):
     for name, flags in (("eager", []), ("compiled", ["--compile"])):
-        once = ["--epochs", 1, "--batch-size", 5, "-o", "drop_path=0", *flags]
+        once = ["--epochs", 1, "--batch-size", 5, "-o", "drop_path=0", "--precision", 32, *flags]
         assert status_of(*tiny_training(data, tmp_path / name, *once)) == 0
     eager, compiled = (read_log(tmp_path / name)[0]["loss"] for name in ("eager", "compiled"))
     assert compiled == pytest.approx(eager, rel=1e-3)
