@@ -9,6 +9,7 @@ image size travels as `opaque(n)`, and the kernel gets it back with `reveal`.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -127,6 +128,20 @@ def opaque(n: int) -> int:
 def reveal(encoded):
     """The inverse of `opaque`."""
     return (encoded >> 1) - 1
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Frozen dataclasses, as one `constexpr`. Triton 3.6 would drop a named tuple's fields."""
+
+    items: tuple[Any, ...]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.items[index]
+
+    @property
+    def count(self) -> int:
+        return len(self.items)
 
 
 class Strided(NamedTuple):

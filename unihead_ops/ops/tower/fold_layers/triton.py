@@ -7,7 +7,8 @@ gradients. All tensors are contiguous.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -15,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from unihead_ops._backends import Backend
-from unihead_ops._backends.triton import block_size, ceil_div, launch, store
+from unihead_ops._backends.triton import Constants, block_size, ceil_div, launch, store
 from unihead_ops._core.passes import new_empty
 from unihead_ops.ops.tower.fold_layers import call as folding
 from unihead_ops.ops.tower.fold_layers.call import BackwardCall, Call, gives_bias, stacks_of
@@ -23,11 +24,12 @@ from unihead_ops.ops.tower.fold_layers.call import BackwardCall, Call, gives_bia
 _TILE_VALUES = 2048
 _BACKWARD_COLUMNS = 32
 
-_KINDS = folding.NORMED, folding.RUNNING, folding.CENTRED, folding.RESIDUAL
+_KINDS = folding.BIASED, folding.NORMED, folding.RUNNING, folding.CENTRED, folding.RESIDUAL
 _CENTRE = tl.constexpr(folding.CENTRE)
 
 
-class _Job(NamedTuple):
+@dataclass(frozen=True)
+class _Job:
     """What is compiled in for one layer."""
 
     first: int  # Its programs.
@@ -38,6 +40,8 @@ class _Job(NamedTuple):
     block_rows: int
     block_columns: int
     eps: float
+    gives_bias: bool
+    biased: bool
     normed: bool
     running: bool
     centred: bool
@@ -52,10 +56,17 @@ def forward(backend: Backend, call: Call) -> list[Tensor]:
 
 def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
     gradients = folding.backward_outputs(call, new_empty)
-    of_layers = tuple([(*member,) for members in stacks_of(call, gradients) for member in members])
+    of_layers = tuple(
+        [_arguments(*member) for members in stacks_of(call, gradients) for member in members]
+    )
     grads = [grad.contiguous() for grad in call.grad_layers]
     _launch(_fold_layers_backward, call, grads, is_backward=True, gradients=of_layers)
     return gradients
+
+
+def _arguments(*tensors: Tensor | None) -> tuple[Tensor | int, ...]:
+    """Triton 3.6 takes no None inside a tuple. The job says which are absent."""
+    return tuple([0 if tensor is None else tensor for tensor in tensors])
 
 
 def _launch(
@@ -69,16 +80,14 @@ def _launch(
     stacks = stacks_of(call, [tensor.contiguous() for tensor in call.tensors])
     for flags, members in zip(call.flags, stacks, strict=True):
         folded = next(remaining), next(remaining) if gives_bias(flags) else None
-        layers += [(*member, *folded) for member in members]
+        layers += [_arguments(*member, *folded) for member in members]
         shapes.append(members[0].weight.shape)
     jobs = _jobs(tuple(zip(shapes, call.flags, call.counts, call.eps, strict=True)), is_backward)
     launch(kernel, jobs[-1].end, call.like.device, layers=tuple(layers), JOBS=jobs, **more)
 
 
 @functools.cache
-def _jobs(
-    stacks: tuple[tuple[torch.Size, int, int, float], ...], is_backward: bool
-) -> tuple[_Job, ...]:
+def _jobs(stacks: tuple[tuple[torch.Size, int, int, float], ...], is_backward: bool) -> Constants:
     jobs, first = [], 0
     for shape, flags, count, eps in stacks:
         rows, columns = shape[0], shape[1:].numel()
@@ -88,9 +97,11 @@ def _jobs(
         tiles = rows, columns, block_rows, block_columns
         kinds = [bool(flags & kind) for kind in _KINDS]
         for place in range(count):
-            jobs.append(_Job(first, first + programs, place, *tiles, eps, *kinds))
+            jobs.append(
+                _Job(first, first + programs, place, *tiles, eps, gives_bias(flags), *kinds)
+            )
             first += programs
-    return tuple(jobs)
+    return Constants(tuple(jobs))
 
 
 @triton.jit
@@ -115,11 +126,13 @@ def _fold_layers_forward(layers, JOBS: tl.constexpr):
     program = tl.program_id(0)
     for index in tl.static_range(len(layers)):
         if program >= JOBS[index].first and program < JOBS[index].end:
-            _fold(layers[index], program - JOBS[index].first, JOBS[index])
+            _fold(layers[index], JOBS, index)
 
 
 @triton.jit
-def _fold(layer, part, JOB: tl.constexpr):
+def _fold(layer, JOBS: tl.constexpr, INDEX: tl.constexpr):
+    JOB: tl.constexpr = JOBS[INDEX]
+    part = tl.program_id(0) - JOB.first
     weight, bias, scale, shift, out_weight, out_bias = layer
     rows = part * JOB.block_rows + tl.arange(0, JOB.block_rows)[:, None]
     columns = tl.arange(0, JOB.block_columns)[None, :]
@@ -127,7 +140,7 @@ def _fold(layer, part, JOB: tl.constexpr):
     inside = exists & (columns < JOB.columns)
     matrix = _load(weight, offsets, inside)
     vector = tl.zeros(rows.shape, tl.float32)
-    if bias is not None:
+    if JOB.biased:
         vector = _load(bias, rows, exists)
     if JOB.normed or JOB.running:
         factor, term = _norm(scale, shift, rows, columns, JOB)
@@ -138,7 +151,7 @@ def _fold(layer, part, JOB: tl.constexpr):
     if JOB.residual:
         matrix += tl.where(columns == JOB.columns // 2, 1.0, 0.0)
     store(out_weight + JOB.place * JOB.rows * JOB.columns + offsets, matrix, inside)
-    if out_bias is not None:
+    if JOB.gives_bias:
         store(out_bias + JOB.place * JOB.rows + rows, vector, exists)
 
 
@@ -147,11 +160,13 @@ def _fold_layers_backward(layers, gradients, JOBS: tl.constexpr):
     program = tl.program_id(0)
     for index in tl.static_range(len(layers)):
         if program >= JOBS[index].first and program < JOBS[index].end:
-            _unfold(layers[index], gradients[index], program - JOBS[index].first, JOBS[index])
+            _unfold(layers[index], gradients[index], JOBS, index)
 
 
 @triton.jit
-def _unfold(layer, gradients, part, JOB: tl.constexpr):
+def _unfold(layer, gradients, JOBS: tl.constexpr, INDEX: tl.constexpr):
+    JOB: tl.constexpr = JOBS[INDEX]
+    part = tl.program_id(0) - JOB.first
     weight, _, scale, shift, grad_out_weight, grad_out_bias = layer
     grad_weight, grad_bias, grad_scale, grad_shift = gradients
     grad_out_weight += JOB.place * JOB.rows * JOB.columns
@@ -164,7 +179,7 @@ def _unfold(layer, gradients, part, JOB: tl.constexpr):
         inside = exists & (columns < JOB.columns)
         of_matrix = _load(grad_out_weight, offsets, inside)
         of_vector = tl.zeros(rows.shape, tl.float32)
-        if grad_out_bias is not None:
+        if JOB.gives_bias:
             of_vector = _load(grad_out_bias + JOB.place * JOB.rows, rows, exists)
         if JOB.centred:
             sums = tl.zeros(offsets.shape, tl.float32)
@@ -186,7 +201,7 @@ def _unfold(layer, gradients, part, JOB: tl.constexpr):
             store(grad_scale + rows, tl.zeros_like(of_vector), exists)
             store(grad_shift + rows, tl.zeros_like(of_vector), exists)
         store(grad_weight + offsets, of_matrix, inside)
-        if grad_bias is not None:
+        if JOB.biased:
             store(grad_bias + rows, of_vector, exists & (part == 0))
     if JOB.normed:
         store(grad_scale + columns, of_scale, columns < JOB.columns)

@@ -9,18 +9,19 @@ A program computes one tile of one matrix of the result.
 
 import functools
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from unihead_ops._backends.triton import block_size, ceil_div, launch, opaque, reveal
+from unihead_ops._backends.triton import Constants, block_size, ceil_div, launch, opaque, reveal
 
 Sizes = tuple[tuple[str, int], ...]
 
 
-class _Axis(NamedTuple):
+@dataclass(frozen=True)
+class _Axis:
     """An index's size, and its stride in each operand."""
 
     size: int
@@ -30,13 +31,14 @@ class _Axis(NamedTuple):
     out: int
 
 
-class _Plan(NamedTuple):
+@dataclass(frozen=True)
+class _Plan:
     start: _Axis  # Each operand's first element.
     rows: _Axis
     columns: _Axis
     depth: _Axis
-    batch: tuple[_Axis, ...]  # Innermost first.
-    summed: tuple[_Axis, ...]
+    batch: Constants  # Innermost first.
+    summed: Constants
     programs: int  # For each n, unless that is summed.
     turns: int  # Over `summed`, for each n if that is one of them.
     sums_over_n: bool
@@ -106,8 +108,8 @@ def _plan(sizes: Sizes, equation: str) -> _Plan:
         rows=axis(rows),
         columns=axis(columns),
         depth=axis(depth),
-        batch=tuple(map(axis, batch)),
-        summed=tuple(map(axis, summed)),
+        batch=Constants(tuple(map(axis, batch))),
+        summed=Constants(tuple(map(axis, summed))),
         programs=tiles * turns(batch),
         turns=turns(summed),
         sums_over_n="n" in summed,
@@ -137,7 +139,8 @@ def _offsets(number, AXES: tl.constexpr):
     number = number.to(tl.int64)
     left, right = tl.zeros_like(number), tl.zeros_like(number)
     plus, out = tl.zeros_like(number), tl.zeros_like(number)
-    for axis in tl.static_range(len(AXES)):
+    COUNT: tl.constexpr = AXES.count
+    for axis in tl.static_range(COUNT):
         index, number = number % AXES[axis].size, number // AXES[axis].size
         left, right = left + index * AXES[axis].left, right + index * AXES[axis].right
         plus, out = plus + index * AXES[axis].plus, out + index * AXES[axis].out
@@ -147,20 +150,23 @@ def _offsets(number, AXES: tl.constexpr):
 @triton.jit
 def _einsum(left, right, plus, out, factor, turns, PLAN: tl.constexpr):
     STEP: tl.constexpr = 16
-    across = tl.cdiv(PLAN.columns.size, PLAN.tile)
-    tiles = tl.cdiv(PLAN.rows.size, PLAN.tile) * across
+    TILE: tl.constexpr = PLAN.tile
+    BATCH: tl.constexpr = PLAN.batch
+    SUMMED: tl.constexpr = PLAN.summed
+    across = tl.cdiv(PLAN.columns.size, TILE)
+    tiles = tl.cdiv(PLAN.rows.size, TILE) * across
     tile = tl.program_id(0) % tiles
-    at_left, at_right, at_plus, at_out = _offsets(tl.program_id(0) // tiles, PLAN.batch)
-    rows = tile // across * PLAN.tile + tl.arange(0, PLAN.tile)[:, None]
-    columns = tile % across * PLAN.tile + tl.arange(0, PLAN.tile)[None, :]
+    at_left, at_right, at_plus, at_out = _offsets(tl.program_id(0) // tiles, BATCH)
+    rows = tile // across * TILE + tl.arange(0, TILE)[:, None]
+    columns = tile % across * TILE + tl.arange(0, TILE)[None, :]
     has_row, has_column = rows < PLAN.rows.size, columns < PLAN.columns.size
     left += PLAN.start.left + at_left + rows * PLAN.rows.left
     right += PLAN.start.right + at_right + columns * PLAN.columns.right
 
-    total = tl.zeros((PLAN.tile, PLAN.tile), tl.float32)
+    total = tl.zeros((TILE, TILE), tl.float32)
     steps = tl.cdiv(PLAN.depth.size, STEP)
     for step in range(reveal(turns) * steps):
-        of_left, of_right, _, _ = _offsets(tl.zeros_like(tile) + step // steps, PLAN.summed)
+        of_left, of_right, _, _ = _offsets(tl.zeros_like(tile) + step // steps, SUMMED)
         depth = step % steps * STEP + tl.arange(0, STEP)
         exists = depth < PLAN.depth.size
         a = tl.load(
