@@ -148,6 +148,25 @@ def test_an_unmodified_script(python):
     assert python(files, *command, status=7).stdout == "0 --help -- a b\n"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork server")
+def test_a_fork_servers_workers(python):
+    script = """
+        import multiprocessing, multiprocessing.spawn
+        import MultiScaleDeformableAttention
+
+        if __name__ == "__main__":
+            # Older Pythons look for the script under this key, and so never find it to preload.
+            prepare = multiprocessing.spawn.get_preparation_data
+            multiprocessing.spawn.get_preparation_data = lambda name: {
+                **prepare(name), "main_path": __file__
+            }
+            worker = multiprocessing.get_context("forkserver").Process(target=print, args=["ran"])
+            worker.start()
+            worker.join()
+        """
+    assert python({"train.py": script}, "-m", "unihead_ops", "run", "train.py").stdout == "ran\n"
+
+
 @pytest.mark.parametrize(("argv", "message"), [([], "required: SCRIPT"), (["no.py"], "no file")])
 def test_run_needs_a_script(argv, message, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -32,6 +32,9 @@ def main(argv: Sequence[str]) -> None:
 def _install_here_and_in_workers() -> None:
     """A spawned worker imports the script afresh, once it has unpickled what prepares it."""
     install()
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        # By default that server imports the script itself, where nothing has been installed.
+        multiprocessing.set_forkserver_preload(["unihead_ops"])
     prepare = multiprocessing.spawn.get_preparation_data
 
     def prepare_and_install(name: str) -> dict[str, Any]:
