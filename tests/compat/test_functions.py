@@ -1,6 +1,8 @@
 """`accelerate` on modules that call a function themselves, and on classes that users register."""
 
 import copy
+import sys
+import types
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from tests.compat.checks import (
     randomize,
 )
 from tests.compat.test_accelerate import saved_and_loaded
+from unihead_ops.compat._functions.backpropagation import gradients
 
 IMAGES = torch.randn(2, 4, 5, 7, generator=torch.Generator().manual_seed(0))
 
@@ -110,6 +113,89 @@ def test_the_trial_ignores_the_callers_modes_and_draws_no_random_numbers():
         unihead_ops.accelerate(model)
     assert torch.equal(torch.get_rng_state(), state)
     assert kernels_of(model)
+
+
+def test_the_trial_does_not_start_autograds_engine(monkeypatch):
+    """That would count the GPUs, before a script has set CUDA_VISIBLE_DEVICES or has forked."""
+    untried = foreign.named("ms_deform_attn_core_pytorch")(
+        lambda v, s, xy, w: foreign.attend(v, s, xy, w)
+    )
+    monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", None)
+    assert kernels_of(unihead_ops.accelerate(calling(untried)))
+
+
+def test_the_trials_gradients_are_autograds():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, factor, constant, x):
+            ctx.factor = factor
+            return factor * x + constant
+
+        @staticmethod
+        def backward(ctx, grad):
+            return None, None, ctx.factor * grad
+
+    leaves = [x.clone().requires_grad_() for x in (IMAGES, IMAGES[0, 0], IMAGES[1])]
+    first, _, third, _ = (leaves[0] * leaves[1].double()).unbind(1)
+    output = Scale.apply(3, IMAGES[0, 0], first * third + first).sin_()
+    grad = IMAGES[:, 1].double()
+    actual = gradients(output, leaves, grad)
+    expected = torch.autograd.grad(output, leaves, grad, materialize_grads=True)
+    torch.testing.assert_close(actual, list(expected))
+
+
+@pytest.mark.parametrize("is_mixin_first", [True, False])
+def test_a_call_in_a_base_that_is_no_module(is_mixin_first):
+    class Convolves:
+        def convolve(self, x):
+            return torchvision.ops.deform_conv2d(*self.arguments(x))
+
+    bases = Convolves, foreign.Convolution
+
+    class Model(*(bases if is_mixin_first else bases[::-1])):
+        def forward(self, x):
+            return self.convolve(x)
+
+    model = randomize(Model())
+    expected = model(IMAGES)
+    assert "deform_conv_forward" in kernels_of(unihead_ops.accelerate(model))
+    torch.testing.assert_close(model(IMAGES), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_two_bases_keep_their_order():
+    class First(foreign.Convolution):
+        def convolve(self, x):
+            return torchvision.ops.deform_conv2d(*self.arguments(x))
+
+        def forward(self, x):
+            return -self.convolve(x)
+
+    class Model(First, foreign.ByKeyword):
+        pass
+
+    model = randomize(Model())
+    expected = model(IMAGES)
+    assert kernels_of(unihead_ops.accelerate(model))
+    torch.testing.assert_close(model(IMAGES), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:accelerate found nothing")
+def test_a_function_with_its_modules_name_is_left(monkeypatch):
+    module = types.ModuleType("convolve")
+    module.convolve = torchvision.ops.deform_conv2d
+    monkeypatch.setitem(sys.modules, "convolve", module)
+
+    class Model(foreign.Convolution):
+        def forward(self, x):
+            from convolve import convolve
+
+            return convolve(*self.arguments(x))
+
+    model = randomize(Model())
+    expected = model(IMAGES)
+    with pytest.warns(UserWarning, match="uses 'convolve' for several things"):
+        unihead_ops.accelerate(model)
+    assert torch.equal(model(IMAGES), expected)
 
 
 @pytest.mark.filterwarnings("ignore:accelerate found nothing")

@@ -75,6 +75,7 @@ def register(cls: type[nn.Module]) -> Callable[[Forward], Forward]:
     def decorate(forward: Forward) -> Forward:
         _registered[cls] = type(cls.__name__, (Mixin,), {"forward": forward})
         _accelerated_class.cache_clear()
+        _with_fast_methods.cache_clear()
         return forward
 
     return decorate
@@ -127,17 +128,26 @@ def _is_accelerated(module: nn.Module) -> bool:
 @functools.cache
 def _accelerated_class(cls: type) -> type[Mixin] | None:
     """The subclass of `cls` that runs our operators, or None if `cls` has nothing to replace."""
+    fast_class = _with_fast_methods(cls)
+    if fast_class is None or issubclass(fast_class, Mixin):
+        return fast_class
+    # Only here: as a base that two parents shared, it would change their methods' order.
+    return type(cls.__name__, (Mixin, fast_class), {"__module__": __name__})
+
+
+@functools.cache
+def _with_fast_methods(cls: type) -> type | None:
     methods: dict[str, Any] = {}
     if (mixin := _mixin_for(cls)) is not None:
         bases: tuple = mixin, cls
     else:
         methods = rerouted_methods(cls).value
-        parents = [*filter(None, map(_accelerated_class, cls.__bases__))]
+        parents = [*filter(None, map(_with_fast_methods, cls.__bases__))]
         if not methods and not parents:
             return None
         # In someone's own subclass, our forward goes just ahead of the library's: theirs still
         # runs, and reaches ours through super().
-        bases = (cls, *parents) if parents else (Mixin, cls)
+        bases = cls, *parents
     namespace = {**methods, "__module__": __name__, "__reduce_ex__": _reducer(cls)}
     return type(cls.__name__, bases, namespace)
 

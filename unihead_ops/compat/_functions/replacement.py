@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from unihead_ops._core.examples import Draw, incoming_gradients, relative_error, tolerance
+from unihead_ops.compat._functions.backpropagation import gradients
 from unihead_ops.compat._functions.forms import FORMS, Form
 from unihead_ops.compat._layout import row_major
 
@@ -117,8 +118,7 @@ def _both_passes(
         return value
 
     output = function(*map(as_leaves, example), **keywords)
-    grads = incoming_gradients([output])
-    return [output, *torch.autograd.grad(output, leaves, grads, materialize_grads=True)]
+    return [output, *gradients(output, leaves, *incoming_gradients([output]))]
 
 
 def _replacement(original: FunctionType, form: Form, leading: int, is_transposed: bool) -> Function:

@@ -128,6 +128,7 @@ def _lookups(
             imported, top = top, None
         elif operation == "IMPORT_NAME":
             top = imported = _imported(argument, constants[-2], constants[-1], globals)
+            yield argument, None
         elif instruction.opcode in dis.hasname:
             source = imported if operation == "IMPORT_FROM" else top
             owner = globals if operation == "LOAD_GLOBAL" else None
