@@ -61,12 +61,17 @@ class CMakeBuild(build_ext):
             note.write_text(str(reason), encoding="utf-8")
 
     def build_with_cuda(self) -> None:
+        variables = build_backend.cuda_environment()
         try:
-            self.cmake(with_cuda=True, variables=build_backend.cuda_environment())
+            self.cmake(with_cuda=True, variables=variables)
         except subprocess.CalledProcessError as failure:
             if not self.is_install:  # Whoever is changing a kernel wants the error itself.
                 raise
-            errors = re.findall(r"(?:error|fatal)\s*:[ \t]*(.+)", failure.output) or ["no message"]
+            # CMake hides the words of an nvcc that can compile nothing at all, so ask it again.
+            empty = [variables["CUDACXX"], "-std=c++20", "-x", "cu", "-E", os.devnull]
+            again = subprocess.run(empty, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+            output = failure.output + again.stderr.decode(errors="replace")
+            errors = re.findall(r"(?:error|fatal)\s*:[ \t]*(.+)", output) or ["no message"]
             raise NoCudaError(
                 f"nvcc failed ({errors[0].strip()}). `pip install -v` shows its output. CUDACXX "
                 "chooses another nvcc, and CUDAHOSTCXX another host compiler"
