@@ -77,7 +77,8 @@ def build(platform):
 
 
 def run_operator_tests(platform, wheels, python, backend, **variables):
-    packages, source = platform.folder / "packages", platform.folder / "source"
+    # Under any other name, Hypothesis would search all of PyTorch for constants.
+    packages, source = platform.folder / "site-packages", platform.folder / "source"
     if not packages.exists():
         target = "--target", packages, "--python-platform", wheels, "--python-version", VERSION
         run("uv", "pip", "install", "--quiet", *target, *PACKAGES)
@@ -92,7 +93,7 @@ def run_operator_tests(platform, wheels, python, backend, **variables):
 
     files = [f"tests/ops/test_{name}.py" for name in OPERATOR_TESTS]
     arguments = "-m", "pytest", "-q", "-k", backend, "-W", "error:unihead_ops is using", *files
-    environment = {**os.environ, **variables, "PYTHONPATH": "../packages"}
+    environment = {**os.environ, **variables, "PYTHONPATH": "../site-packages"}
     subprocess.run([*python, *arguments], check=True, cwd=source, env=environment, input=b"")
 
 
