@@ -69,7 +69,7 @@ def test_the_repaired_wheel(newcomer):
 
 def test_the_sdist_with_an_nvcc_that_fails(newcomer, tmp_path):
     nvcc = tmp_path / "nvcc"
-    nvcc.write_text('#!/bin/sh\necho release 13.0; echo nvcc fatal : out of order >&2; exit 1\n')
+    nvcc.write_text("#!/bin/sh\necho release 13.0; echo nvcc fatal : out of order >&2; exit 1\n")
     nvcc.chmod(0o755)
     build = [sys.executable, "-m", "build", "--sdist", "--outdir", newcomer.elsewhere]
     subprocess.run(build, cwd=newcomer.clone, check=True)
