@@ -16,7 +16,7 @@ WITH_CPU_KERNELS = [name for name, x in REGISTRY.items() if x.implementation_for
 @pytest.mark.parametrize("name", REGISTRY)
 def test_right_kernels_pass_with_room_to_spare(monkeypatch, name, dtype):
     operator = REGISTRY[name]
-    monkeypatch.setattr(first_use, "COPIES", (2,))
+    monkeypatch.setattr(first_use, "COPIES", (2,) if name != "depthwise" else (1, 2))
     if name not in WITH_CPU_KERNELS:
         monkeypatch.setattr(operator, "implementation_of", lambda call: operator.implementations[0])
         monkeypatch.setattr(Route, "run", lambda _, call, tensors: operator.reference(call))
@@ -39,3 +39,13 @@ def test_a_fault_in_one_copy_of_one_repeat_fails(monkeypatch, which, fault):
 
     monkeypatch.setattr(operator, which, racy)
     assert not first_use.worst_error(operator, CPU, torch.float32) <= tolerance(torch.float32)
+
+
+def test_wrong_running_values_fail(monkeypatch):
+    operator = REGISTRY["depthwise"]
+    right = operator.compute
+    monkeypatch.setattr(first_use, "COPIES", (1,))
+    monkeypatch.setattr(
+        operator, "compute", lambda *given: (*right(*given)[:2], given[1].running + 0)
+    )
+    assert first_use.worst_error(operator, CPU, torch.float32) > tolerance(torch.float32)

@@ -21,7 +21,7 @@ from tests.nn.towers import (
 )
 from tests.ops.compare import using_threads
 from unihead_ops import use_backend
-from unihead_ops.nn import CrossTaskTransformer, DualAxialTransformer
+from unihead_ops.nn import CrossTaskTransformer, DualAxialTransformer, UniHead
 
 OPTIONS = [
     {"num_dat": 2, "num_cit": 2},
@@ -206,3 +206,13 @@ def test_launches_do_not_grow_with_the_levels(shape):
     assert count_launches(model, pyramid([shape] * 2)) == count_launches(
         model, pyramid([shape] * 5)
     )
+
+
+def test_a_training_step_may_come_before_an_inference_steps_backward(device_backend):
+    tower = UniHead(32, 0, 1, num_stems=0).to(device_backend.device)
+    levels = [torch.randn(1, 32, side, side, device=device_backend.device) for side in (3, 2)]
+    losses = [tower.eval()(levels)[0][0].square().sum() for _ in range(2)]
+    weight = tower.class_cit[0].locality.batch_norms[0].weight
+    expected = torch.autograd.grad(losses[0], weight)
+    tower.train()(levels)
+    torch.testing.assert_close(torch.autograd.grad(losses[1], weight), expected)

@@ -224,3 +224,31 @@ def slowly(cache):
 def test_a_long_first_compile_is_announced_once(tmp_path):
     (message,) = call(slowly, tmp_path)
     assert "is compiling its kernels" in message
+
+
+def on_the_second_card(cache):
+    seen = []
+    with new_process(cache, lambda *_: seen.append(torch.cuda.current_device()) or 0.0):
+        first_use.why_distrusted(REGISTRY["deform_conv"], torch.device("cuda", 1), torch.float32)
+    return seen, torch.cuda.current_device()
+
+
+def test_it_runs_on_the_card_that_it_checks(tmp_path):
+    assert call(on_the_second_card, tmp_path) == ([1], 0)
+
+
+def with_a_fault(cache):
+    def compare(*_):
+        synchronize.side_effect = RuntimeError("an illegal memory access")
+        raise RuntimeError("Triton Error [CUDA]: an illegal memory access")
+
+    with new_process(cache, compare), mock.patch.object(torch.cuda, "synchronize") as synchronize:
+        convolves_fused()
+    with new_process(cache, not_again) as caught:
+        return convolves_fused(), str(caught[0].message)
+
+
+def test_after_a_fault_the_next_process_runs_eager(tmp_path):
+    is_fused, message = call(with_a_fault, tmp_path)
+    assert not is_fused
+    assert "faulted on" in message

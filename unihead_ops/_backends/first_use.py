@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from unihead_ops._backends import verdicts
-from unihead_ops._core.examples import Draw, both_passes, incoming_gradients, tolerance, widened
+from unihead_ops._core.examples import Draw, incoming_gradients, tolerance, widened, with_gradients
 from unihead_ops._core.operator import Operator
-from unihead_ops._core.passes import NAMESPACE, Call, tensors_of
+from unihead_ops._core.passes import NAMESPACE, Call, as_sequence, tensors_of
 from unihead_ops._core.routes import Route
 from unihead_ops._core.tensors import rounds_float32_products
 
@@ -62,7 +62,12 @@ def why_distrusted(operator: Operator, device: torch.device, dtype: torch.dtype)
 def _variant(dtype: torch.dtype) -> str:
     """The settings that choose other kernels."""
     is_tf32 = dtype == torch.float32 and rounds_float32_products("cuda")
-    return "tf32 " * is_tf32 + "deterministic" * torch.are_deterministic_algorithms_enabled()
+    settings = {
+        "tf32": is_tf32,
+        "float16 sums": torch.backends.cuda.matmul.allow_fp16_accumulation,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+    return ", ".join([name for name, is_on in settings.items() if is_on])
 
 
 def _judge(
@@ -75,7 +80,8 @@ def _judge(
         torch.cuda.set_sync_debug_mode(0)
     try:
         torch.cuda.synchronize(device)  # A fault in the caller's own work must not count as ours.
-        outcome = _on_new_thread(partial(worst_error, operator, device, dtype), card)
+        outcome = _on_new_thread(partial(worst_error, operator, device, dtype), device)
+        has_faulted = _has_faulted(device)
     finally:
         if debug_mode:
             torch.cuda.set_sync_debug_mode(debug_mode)
@@ -86,23 +92,33 @@ def _judge(
         if error <= allowed:
             return verdict.store(None)
         cause = f"gave a relative error of {error:.2g} on {card}, where {allowed:.2g} is allowed"
-    elif isinstance(problem, torch.AcceleratorError) and "out of memory" not in str(problem):
+    elif has_faulted:
         cause = f"faulted on {card} ({_first_line(problem)})"
     else:  # A missing compiler, or a full card, may be mended before the next run.
         return f"its kernels cannot be compiled or run here ({_first_line(problem)})"
     return verdict.store(f"{kernels} {cause}. Please report this. The verdict is in {verdict.path}")
 
 
+def _has_faulted(device: torch.device) -> bool:
+    """A kernel's fault surfaces in whichever library calls CUDA next, and in every call after."""
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
 def _first_line(problem: BaseException) -> str:
     return f"{type(problem).__name__}: {str(problem).strip().partition(chr(10))[0]}"
 
 
-def _on_new_thread(work: partial[float], card: str) -> Future[float]:
+def _on_new_thread(work: partial[float], device: torch.device) -> Future[float]:
     global _quiet_seconds_left
     outcome: Future[float] = Future()
 
     def run() -> None:
         try:
+            torch.cuda.set_device(device)  # A new thread starts on the first card.
             outcome.set_result(work())
         except BaseException as problem:
             outcome.set_exception(problem)
@@ -115,7 +131,7 @@ def _on_new_thread(work: partial[float], card: str) -> Future[float]:
         logging.getLogger(NAMESPACE).warning(
             "unihead_ops is compiling its kernels for %s, and checking them against eager PyTorch. "
             "This can take a minute, and happens once.",
-            card,
+            torch.cuda.get_device_name(device),
         )
         _quiet_seconds_left = None
         thread.join()
@@ -141,7 +157,8 @@ def _errors(
     operator: Operator, example: Callable[[Draw], Call], device: torch.device, dtype: torch.dtype
 ) -> Iterator[Tensor]:
     exact = widened(example(Draw(SIZES, dtype=dtype)), torch.float64)
-    results, gradients = both_passes(operator.reference, exact, operator.differentiable)
+    outputs = as_sequence(operator.reference(exact))
+    results, gradients = with_gradients(outputs, exact, operator.differentiable)
     results, gradients, grads = (
         [x.float().to(device) for x in tensors]
         for tensors in (results, gradients, incoming_gradients(results))
@@ -151,8 +168,12 @@ def _errors(
         call = example(Draw(SIZES, dtype=dtype, device=device, copies=count))
         # Of three repeats, the second is recorded as a plan, and the third replays it.
         route = routes.setdefault(count, Route(operator, operator.implementation_of(call), 1))
-        run = partial(route.run, tensors=tensors_of(call))
-        actual = both_passes(run, call, operator.differentiable, partial(_shared_out, grads))
+        ours = as_sequence(route.run(call, tensors_of(call)))
+        share = partial(_shared_out, grads)
+        actual = with_gradients(ours, call, operator.differentiable, share)
+        if count == 1:  # Statistics, such as running values, depend on the batch's size.
+            for index in range(len(outputs))[operator.differentiable :]:
+                yield _error(ours[index], outputs[index].detach().float().to(device), False)
         yield from (_error(*pair, False) for pair in zip(actual[0], results, strict=True))
         yield from (_error(*pair, True) for pair in zip(actual[1], gradients, strict=True))
 

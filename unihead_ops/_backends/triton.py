@@ -57,6 +57,7 @@ def _launch_and_record(
         ordered = [arguments[name] for name in kernel.arg_names]
         # As Inductor launches: the grid, the stream, the kernel, and no metadata or hooks.
         head = programs, 1, 1, plans.STREAM, compiled.function, compiled.packed_metadata
+        recording.keep(compiled)  # Its module is unloaded when it dies.
         recording.note(compiled.run, (*head, None, None, None, *ordered), {}, as_pointers=True)
 
 

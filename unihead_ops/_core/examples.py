@@ -81,14 +81,26 @@ def incoming_gradients(results: Sequence[Tensor]) -> list[Tensor]:
     return [((16 * draw.normal(*x.shape)).round() / 16).to(x) for x in results]
 
 
+GradsFor = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
 def both_passes(
     forward: Callable[[Call], Any],
     call: Call,
     differentiable: int,
-    grads_for: Callable[[Sequence[Tensor]], Sequence[Tensor]] = incoming_gradients,
+    grads_for: GradsFor = incoming_gradients,
+) -> tuple[list[Tensor], list[Tensor]]:
+    return with_gradients(as_sequence(forward(call)), call, differentiable, grads_for)
+
+
+def with_gradients(
+    outputs: Sequence[Tensor],
+    call: Call,
+    differentiable: int,
+    grads_for: GradsFor = incoming_gradients,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The differentiable results that are not empty, and the gradient of each leaf of the call."""
-    results = [x for x in as_sequence(forward(call))[:differentiable] if x.numel() > 0]
+    results = [x for x in outputs[:differentiable] if x.numel() > 0]
     leaves = [tensor for tensor in tensors_of(call) if tensor.requires_grad]
     gradients = torch.autograd.grad(results, leaves, grads_for(results))
     return [result.detach() for result in results], list(gradients)

@@ -170,7 +170,7 @@ class Recording(TorchFunctionMode):
         spell = self._as_pointer if as_pointers else self._as_tensor
         spelt = [self._spell(argument, spell) for argument in arguments]
         spelt += [f"{name}={self._spell(value, spell)}" for name, value in keywords.items()]
-        return f"{self._constant(function)}({', '.join(spelt)})"
+        return f"{self.keep(function)}({', '.join(spelt)})"
 
     def _spell(self, value: Any, spell_tensor: Callable[[Tensor], str]) -> str:
         if isinstance(value, Tensor):
@@ -178,7 +178,7 @@ class Recording(TorchFunctionMode):
         if value is STREAM:
             return "stream"
         if not _varies(value):
-            return self._constant(value)
+            return self.keep(value)
         if isinstance(value, dict):
             items = [f"{key!r}: {self._spell(item, spell_tensor)}" for key, item in value.items()]
             return f"{{{', '.join(items)}}}"
@@ -186,7 +186,7 @@ class Recording(TorchFunctionMode):
         if isinstance(value, list):
             return f"[{spelt}]"
         is_named = type(value) is not tuple and spell_tensor != self._as_pointer
-        return f"{self._constant(type(value)) if is_named else ''}({spelt})"
+        return f"{self.keep(type(value)) if is_named else ''}({spelt})"
 
     def _as_pointer(self, tensor: Tensor) -> str:
         place, shift = self._use(tensor)
@@ -208,7 +208,8 @@ class Recording(TorchFunctionMode):
         self._last_uses[place.name] = len(self._lines)
         return place, int(tensor.storage_offset()) - place.offset
 
-    def _constant(self, value: Any) -> str:
+    def keep(self, value: Any) -> str:
+        """Makes `value` a constant of the plan, and gives its name."""
         name = f"c{len(self._constants)}"
         self._constants[name] = list(value) if type(value) is list else value
         return name

@@ -86,6 +86,11 @@ def onednn_convolution(
     return onednn._convolution_pointwise_.binary(add_to, *operands, "add", 1.0, activation, [], "")
 
 
+def gradient_metadata(node: Any) -> Sequence[Any]:
+    """The shape and type of each gradient that a node of autograd's graph takes."""
+    return node._input_metadata
+
+
 def roi_align_gradient(*arguments: Any) -> Tensor:
     """torchvision's public function would have to run its forward pass again."""
     return torch.ops.torchvision._roi_align_backward(*arguments)

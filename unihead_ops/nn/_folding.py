@@ -38,7 +38,10 @@ def batch_norms(norms: Sequence[Any]) -> Stack:
     """Their scales and shifts, which in inference take in the running values."""
     if norms[0].training:
         return joined(norms)
-    tensors = [[x.weight, x.bias, x.running_var, x.running_mean] for x in norms]
+    running = [value for norm in norms for value in (norm.running_var, norm.running_mean)]
+    if torch.is_grad_enabled():  # A step in training mode may change them before the backward pass.
+        running = list(torch.stack(running).unbind())
+    tensors = [[x.weight, x.bias, *running[2 * i : 2 * i + 2]] for i, x in enumerate(norms)]
     return Stack(BIASED | RUNNING, tensors, norms[0].eps)
 
 

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from unihead_ops._core.torch_private import gradient_metadata
+
 Edge = tuple[Any, int]  # A node of the graph, and one of the gradients that it takes.
 
 
@@ -31,7 +33,7 @@ def gradients(output: Tensor, leaves: Sequence[Tensor], grad: Tensor) -> list[Te
             continue
         for (earlier, index), term in _step(node, grads):
             if earlier is not None and term is not None:
-                like = earlier._input_metadata[index]
+                like = gradient_metadata(earlier)[index]
                 term = term.sum_to_size(like.shape).to(like.dtype)
                 pending[earlier][index] = pending[earlier].get(index, 0) + term
     return [found.get(leaf, torch.zeros_like(leaf)) for leaf in leaves]
@@ -48,7 +50,7 @@ def _last_to_first(root: Any) -> list[Any]:
 
 
 def _step(node: Any, grads: dict[int, Tensor]) -> list[tuple[Edge, Tensor | None]]:
-    arguments = [grads.get(index) for index in range(len(node._input_metadata))]
+    arguments = [grads.get(index) for index in range(len(gradient_metadata(node)))]
     is_python = isinstance(node, BackwardCFunction)
     results = node.apply(*arguments) if is_python else node(*arguments)
     results, edges = results if isinstance(results, tuple) else (results,), node.next_functions

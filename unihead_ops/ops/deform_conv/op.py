@@ -1,6 +1,7 @@
 """The public function, and the operator that carries it out."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -122,6 +123,16 @@ def _example(draw: Draw) -> Call:
     )
 
 
+def _nchw_example(draw: Draw) -> Call:
+    """As a drop-in is called: on one contiguous map."""
+    call, sizes = _example(replace(draw, sizes=draw.sizes[:2])), draw.sizes[:2]
+    maps = [
+        to_levels(x, sizes)[0].detach().contiguous().requires_grad_()
+        for x in (call.input, call.offset)
+    ]
+    return call._replace(input=maps[0], offset=maps[1], mask=None, sizes=[], channels_first=True)
+
+
 def _gradients(needs: Any, grad_output: Tensor, **saved: Any) -> dict[str, Tensor]:
     gradients = OPERATOR.flagged_gradients(needs, grad_output=grad_output, **saved)
     if needs.bias:
@@ -144,7 +155,7 @@ OPERATOR: Operator = Operator(
     outputs=outputs,
     reference=_reference,
     onnx=partial(_level_by_level, onnx.deform_conv2d),
-    examples=[_example],
+    examples=[_example, _nchw_example],
     flops=_flops,
     implementations=[Kernels("cpu"), Kernels("cuda")],
     is_empty=lambda call: call.input.shape[0] == 0,
