@@ -4,6 +4,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from packaging.version import Version
 from torch import nn
 
 import unihead_ops
@@ -125,6 +126,9 @@ def assert_runtime_agrees(path, model, inputs):
     onnx.checker.check_model(path, full_check=True)
     graph = onnx.load(path).graph
     assert {node.domain for node in graph.node} == {""}
+    is_old = Version(onnxruntime.__version__) < Version("1.25")
+    if is_old and any(node.op_type == "DeformConv" for node in graph.node):
+        pytest.skip("ONNX Runtime has DeformConv from 1.25")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])

@@ -150,6 +150,8 @@ def write_video(path, images, times=None, rotation=0):
         codec.width, codec.height = images[0].size
         codec.bit_rate = 2_000_000
         if rotation:
+            if not hasattr(stream, "set_display_rotation"):
+                pytest.skip("this PyAV reads a rotation, but cannot write one")
             stream.set_display_rotation(rotation)
         for image, time in zip(images, times or range(0, 100 * len(images), 100), strict=True):
             frame = av.VideoFrame.from_image(image)
