@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 VERSION = "{}.{}".format(*sys.version_info)
 PACKAGES = ["torch==2.11.*", "torchvision", "filelock", "hypothesis", "pytest"]
 OPERATOR_TESTS = ["deform_conv", "deform_attn", "dual_axial_attention", "channel_attention"]
-OPERATOR_TESTS += ["tower_operators"]
+OPERATOR_TESTS += ["dcnv3", "tower_operators"]
 
 
 @dataclass(frozen=True)
