@@ -85,8 +85,9 @@ def zig_compiler(system: str = sys.platform, machine: str = platform.machine()) 
     # The oldest systems that PyTorch's own wheels run on.
     target = {"linux": "linux-gnu.2.28", "darwin": "macos.11.0", "win32": "windows-gnu"}[system]
     zig = Path(wheel.origin).with_name("zig.exe" if sys.platform == "win32" else "zig")
-    quiet = "-Qunused-arguments"  # For Windows, Zig passes Clang one that it has no use for.
-    return [zig.as_posix(), "c++", "-g0", quiet, "-target", f"{processor}-{target}"]
+    # For Windows, Zig passes Clang an argument that it has no use for.
+    quiet = ["-Qunused-arguments"] if system == "win32" else []
+    return [zig.as_posix(), "c++", "-g0", *quiet, "-target", f"{processor}-{target}"]
 
 
 def cuda_environment() -> dict[str, str]:
