@@ -68,5 +68,5 @@ def test_a_new_size_compiles_nothing():
 
 def test_optional_tensors_and_odd_widths_compile():
     kernels = compile_launches(rare_links, 80, dtype=torch.float16)
-    assert len(kernels) == 5
+    assert len(kernels) == 6
     assert all(kernel.fits for kernel in kernels)

@@ -25,7 +25,10 @@ def record_launches():
 
 def launch_with_table(backend, table, *inputs):
     """Deformable attention's output and gradients, on a level table that nothing has checked."""
-    device, arguments = cuda if backend.is_gpu else cpu, call.Call(*inputs, None, None, [], [])
+    device, arguments = (
+        cuda if backend.is_gpu else cpu,
+        call.Call(*inputs, None, None, [], table.points),
+    )
     unwritten = call.outputs(arguments, lambda like, shape: like.new_full(shape, torch.nan))
     with (
         mock.patch.object(type(table), "of", return_value=table),
