@@ -13,6 +13,10 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
+if(APPLE)  # Zig's linker crashes on a bundle, and Python loads a dynamic library just as well.
+  set(CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS -shared)
+endif()
+
 set(UNIHEAD_OUTPUT "${PROJECT_SOURCE_DIR}/unihead_ops/_kernels" CACHE PATH "Where modules go")
 option(UNIHEAD_CUDA "Build the CUDA kernels" OFF)
 

@@ -201,6 +201,9 @@ class TSST(Detector):
         queries, _ = self.predict(batch)
         logits = self.limits.of_wanted_classes(queries.logits[-1])
         scores, index, labels = best_pairs(logits, self.limits.max_detections)
+        # A CPU's sigmoid can round two equal logits apart, and no NMS follows to sort them.
+        scores, order = scores.topk(scores.shape[1])
+        index, labels = index.gather(1, order), labels.gather(1, order)
         boxes = from_centres(*gather_boxes(queries.boxes[-1], index).chunk(2, -1))
         boxes = clip(boxes * batch.extents.repeat(1, 2)[:, None], batch.extents)
         each = (

@@ -94,7 +94,12 @@ def run_operator_tests(platform, wheels, python, backend, **variables):
     files = [f"tests/ops/test_{name}.py" for name in OPERATOR_TESTS]
     arguments = "-m", "pytest", "-q", "-k", backend, "-W", "error:unihead_ops is using", *files
     environment = {**os.environ, **variables, "PYTHONPATH": "../site-packages"}
-    subprocess.run([*python, *arguments], check=True, cwd=source, env=environment, input=b"")
+    # Under Wine, Python starts only if its streams are pipes.
+    result = subprocess.run(
+        [*python, *arguments], cwd=source, env=environment, input=b"", capture_output=True
+    )
+    print((result.stdout + result.stderr).decode(errors="replace"))
+    assert result.returncode == 0
 
 
 def test_apple_silicon_compiles_and_links():

@@ -14,7 +14,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "papers.md").read_text(encoding="ut
 
 def test_the_papers_commands_name_real_models_and_options(monkeypatch):
     jobs = []
-    monkeypatch.setattr(train, "train", lambda job, machine: jobs.append(job))
+    monkeypatch.setattr(train, "run", jobs.append)
     results = PAGE.split("\n## Results\n")[1].split("\n## ")[0]
     rows = [line for line in results.splitlines() if line.startswith("|")]
     for arguments in re.findall("`(.*?)`", "\n".join(rows)):

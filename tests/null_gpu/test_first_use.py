@@ -228,7 +228,10 @@ def test_a_long_first_compile_is_announced_once(tmp_path):
 
 def on_the_second_card(cache):
     seen = []
-    with new_process(cache, lambda *_: seen.append(torch.cuda.current_device()) or 0.0):
+    twin = mock.patch.object(
+        torch.cuda, "get_device_properties", return_value=torch.cuda.get_device_properties(0)
+    )
+    with twin, new_process(cache, lambda *_: seen.append(torch.cuda.current_device()) or 0.0):
         first_use.why_distrusted(REGISTRY["deform_conv"], torch.device("cuda", 1), torch.float32)
     return seen, torch.cuda.current_device()
 
