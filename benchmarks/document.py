@@ -40,9 +40,12 @@ def _paragraphs(*parts: str) -> str:
 
 def _goals() -> Iterator[str]:
     judged = [run for run in committed_runs() if run["judged"]]
-    for run in judged:
-        yield f"### On {tables.title(run)}"
-        yield tables.goal_table(run["machine"]["device"], run["rows"])
+    for title in dict.fromkeys(map(tables.title, judged)):
+        runs = [run for run in judged if tables.title(run) == title]
+        yield f"### On {title}"
+        yield tables.goal_table(
+            runs[0]["machine"]["device"], [x for run in runs for x in run["rows"]]
+        )
     if rows := [row for path in _files() for row in store.read(path)["host"].values()]:
         yield "### For the host"
         for description in dict.fromkeys(map(host.description, rows)):

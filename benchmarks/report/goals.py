@@ -72,6 +72,8 @@ GOALS = {
         Goal("UniHead tower", BACKWARD, 2, EAGER_TOWER, "peak_bytes"),
         Goal("GFL-UniHead", FORWARD + STEP, 1, ("plain head",)),
         Goal("TSST", FORWARD + STEP, 2, ("eager + grid_sample",)),
+        Goal("GFL-UniHead, deployed", FORWARD, 1.5),
+        Goal("TSST, deployed", FORWARD, 2),
         Goal("transformers Deformable DETR", FORWARD, 1.5),
         Goal("transformers RT-DETR", FORWARD, 1),
         Goal("transformers Mask2Former", FORWARD, 1),

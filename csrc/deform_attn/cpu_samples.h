@@ -75,6 +75,8 @@ class SampleBlock {
  public:
   using Ints = IntVec<T>;
   using Int = Lane<Ints>;
+  // Clang would work out pointers one lane at a time, and a plain integer could alias the sizes.
+  enum class Address : intptr_t {};
 
   SampleBlock(const DeformAttnParams& p, const Window& window)
       : per_query(p.weights.size[3]),
@@ -142,18 +144,18 @@ class SampleBlock {
         const auto indices =
             std::bit_cast<std::array<Int, kLanes<T>>>(bilinear[at / kLanes<T>].pixel[c]);
         const int64_t* start = &start_[at];
-        intptr_t* to = &corners_[c * capacity + at];
+        Address* to = &corners_[c * capacity + at];
 #pragma omp simd
         for (int lane = 0; lane < kLanes<T>; ++lane) {
           const int64_t pixel = indices[lane], offset = (start[lane] + pixel) * stride;
-          to[lane] = pixel == kOffMap ? off_map : data + offset;
+          to[lane] = Address{pixel == kOffMap ? off_map : data + offset};
         }
       }
     }
   }
 
   T* corner(int64_t sample, int corner) const {
-    return reinterpret_cast<T*>(corners_[corner * capacity + sample]);
+    return std::bit_cast<T*>(corners_[corner * capacity + sample]);
   }
   // The sample's weight times the corner's.
   T share(int64_t sample, int corner) const { return shares_[corner * capacity + sample]; }
@@ -258,7 +260,7 @@ class SampleBlock {
   std::vector<int64_t> start_;
   std::vector<T> y_, x_;
   std::vector<T> offsets_, reach_y_, reach_x_;  // With a window. The reach is scaled.
-  Scratch<intptr_t> corners_;                   // Clang would work out pointers one lane at a time.
+  Scratch<Address> corners_;
   Scratch<T> shares_;
 };
 
