@@ -17,7 +17,7 @@ from unihead_ops._backends import first_use
 from unihead_ops._backends.libraries import CUDA, Backend, Kind, cpu_backends, why_unavailable
 from unihead_ops._core.levels import why_too_many_levels
 from unihead_ops._core.operator import REGISTRY, Operator
-from unihead_ops._core.passes import Call
+from unihead_ops._core.passes import Call, leader
 from unihead_ops._core.torch_private import (
     constant_when_compiled,
     current_gpu,
@@ -131,7 +131,7 @@ class Kernels:
     def run(self, operator: Operator, call: Call, is_backward: bool = False) -> Any:
         function = "backward" if is_backward else self.forward
         launch_code = _launch_code(operator.package, self.module or self.kind, function)
-        return launch_code(backend_for(call[1] if call[0] is None else call[0]), call)
+        return launch_code(backend_for(leader(call)), call)
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from unihead_ops._core.passes import (
     Call,
     Pass,
     as_sequence,
+    leader,
     new_meta,
     wants_gradients,
 )
@@ -187,7 +188,7 @@ class Operator:
 
     def implementation_of(self, call: Call) -> Implementation:
         """For a call, forward or backward, that is known to have one."""
-        implementation = self.implementation_for(_leader(call))
+        implementation = self.implementation_for(leader(call))
         assert implementation is not None
         return implementation
 
@@ -233,7 +234,7 @@ class Operator:
         return Formula(self.backward.arguments._fields, self.flagged_gradients)
 
     def _compute_backward(self, call: Call) -> Any:
-        if self.is_empty is not None and _leader(call).numel() == 0:
+        if self.is_empty is not None and leader(call).numel() == 0:
             return self._backward.zeros(call)
         return self.implementation_of(call).run(self, call, is_backward=True)
 
@@ -246,8 +247,8 @@ class Operator:
         return self.compute(implementation, call)
 
     def _backward_kernel(self, call: Call) -> Any:
-        if not self.is_usable(_leader(call)):
-            reason = self.choose_for(_leader(call))[1]
+        if not self.is_usable(leader(call)):
+            reason = self.choose_for(leader(call))[1]
             raise RuntimeError(f"{self.title}'s backward kernels cannot run, because {reason}")
         return self._compute_backward(call)
 
@@ -298,11 +299,6 @@ def _can_skip_dispatcher(call: Call) -> bool:
     if plans.thread.recording is not None:
         return True
     return unwatched_signature(call, []) is not None and not wants_gradients(call)
-
-
-def _leader(call: Call) -> Tensor:
-    """The first tensor. A backward pass's first gradient may be absent."""
-    return call[1] if call[0] is None else call[0]
 
 
 def _refuse_double_backward(ctx: Any, *gradients: Any) -> NoReturn:

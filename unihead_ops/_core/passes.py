@@ -110,6 +110,11 @@ def as_sequence(results: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
     return (results,) if isinstance(results, Tensor) else results
 
 
+def leader(call: Call) -> Tensor:
+    """The first tensor. A backward pass's first gradient may be absent."""
+    return call[1] if call[0] is None else call[0]
+
+
 def tensors_of(call: Call) -> list[Tensor]:
     tensors = []
     for argument in call:

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 import torchvision.ops
 from torch import Tensor
 
+from unihead_ops._core.gradients import recomputed_gradients
 from unihead_ops._core.tensors import wide_type
 from unihead_ops._core.torch_private import roi_align_gradient
 from unihead_ops.compat._imports import get_compiler_version
-from unihead_ops.compat._passes import recomputed_gradients
 
 __all__ = [
     "__getattr__",
