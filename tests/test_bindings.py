@@ -56,7 +56,7 @@ def without(fields, keyword):
 
 
 def test_every_kernel_has_a_signature(library):
-    functions = {name for name, value in vars(library).items() if callable(value)}
+    functions = {name for name, value in vars(library).items() if callable(value)} - {"time_tasks"}
     assert library.signatures.keys() == functions
     assert {"deform_conv_forward", "deform_attn_backward"} <= functions
 
@@ -72,6 +72,8 @@ def test_a_signature_follows_the_declarations(cpu):
         ("starts", "Tensor[1] | None"),
         ("points", "list[int]"),
         ("output", "Tensor[4]"),
+        ("head_parts", "int"),
+        ("query_parts", "int"),
     ]
 
 
@@ -129,24 +131,29 @@ def test_a_level_needs_a_height_and_a_width(cpu):
     assert message == "level_grams: sizes has 3 numbers; expected 2 for each level"
 
 
+def copy(cpu, source, spell=str):
+    """Has a kernel multiply the identity by `source`, which may have any strides."""
+    output = torch.zeros(source.shape[::-1])
+    fields = {"output": output, "bias": None, "weight": source, "rows": torch.eye(len(output))}
+    cpu.linear_project(1, 0, 0, {spell(name): value for name, value in fields.items()})
+    return output.T
+
+
 def test_keywords_may_be_built_at_run_time_and_come_in_any_order(cpu):
-    source, destination = torch.randn(2, 3, 4), torch.zeros(2, 3, 4)
-    cpu.copy_matrices(1, 0, 0, {"DESTINATION".lower(): destination, "SOURCE".lower(): source})
-    assert torch.equal(destination, source)
+    source = torch.randn(3, 4)
+    assert torch.equal(copy(cpu, source, lambda name: name.upper().lower()), source)
 
 
 @pytest.mark.parametrize(
     "view",
-    [torch.nn.Parameter, lambda x: x[1:, 2:, ::2].mT, lambda x: x[:, :1].expand(-1, 4, -1)],
+    [torch.nn.Parameter, lambda x: x[2:, ::2].mT, lambda x: x[:1].expand(4, -1)],
     ids=["parameter", "strided", "expanded"],
 )
 def test_a_tensor_is_read_in_place(cpu, view):
-    source = view(torch.randn(3, 5, 7))
-    destination = torch.zeros(source.shape)
-    cpu.copy_matrices(1, 0, 0, {"source": source, "destination": destination})
-    assert torch.equal(destination, source)
+    source = view(torch.randn(5, 7))
+    assert torch.equal(copy(cpu, source), source)
 
 
 def test_a_tensor_without_strided_memory_raises(cpu):
-    sparse = torch.ones(1, 1, 1).to_sparse()
-    refusal(cpu, "copy_matrices", {"source": sparse, "destination": sparse}, RuntimeError)
+    fields = dict.fromkeys(("rows", "weight", "output"), torch.ones(1, 1).to_sparse())
+    refusal(cpu, "linear_project", fields | {"bias": None}, RuntimeError)

@@ -43,10 +43,11 @@ class Inputs:
         kernel: int = 3,
         stride: int = 1,
         groups: int = 1,
+        offset_groups: int = 1,
     ) -> Arguments:
         out_channels = out_channels or channels
         centres = self._centres(shape)[::stride, ::stride].flip(-1).permute(2, 0, 1)
-        taps = (self.batch, kernel**2)
+        taps = (self.batch, offset_groups * kernel**2)
         size = centres.new_tensor(shape)[:, None, None]
         positions = _positions(centres.expand(*taps, -1, -1, -1), size, offsets)
         offset = (positions - centres * size).flatten(1, 2)

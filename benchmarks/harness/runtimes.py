@@ -85,6 +85,7 @@ def _graph(arguments: Arguments) -> bytes:
         ["output"],
         strides=arguments["stride"],
         pads=2 * arguments["padding"],
+        offset_group=mask.shape[1] // weight[0, 0].numel(),
         group=input.shape[1] // weight.shape[1],
     )
     constants = {"weight": weight.detach().contiguous(), "bias": torch.zeros(len(weight))}

@@ -13,6 +13,13 @@ Option = TypeVar("Option")
 OFFSETS: tuple[Offsets, ...] = ("local", "scattered")
 HEAD_SIZES = (8, 16, 24, 32, 64, 128)
 SMALLEST_IMAGE_SIDE = 64
+# Other models' deformable convolutions, as keywords for `Inputs.deform_conv2d`.
+OTHER_LAYERS: dict[str, dict[str, Any]] = {
+    **{f"BiRefNet {k}×{k}": {"channels": 64, "out_channels": 256, "kernel": k} for k in (1, 3, 7)},
+    "BasicVSR++": {"channels": 128, "out_channels": 64, "offset_groups": 16},
+    "EDVR": {"channels": 64, "offset_groups": 8},
+    "CenterNet": {"channels": 64},
+}
 
 
 class Draw:

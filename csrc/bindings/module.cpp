@@ -178,7 +178,28 @@ class Binding {
   std::vector<py::object> keywords_;
 };
 
+thread_local TaskTimes* recording = nullptr;
+
+// Calls `launch`, and returns a list of tasks' seconds for each parallel loop that it ran.
+py::list time_tasks(const py::function& launch) {
+  struct Recording {
+    Recording() { recording = &times; }
+    ~Recording() { recording = nullptr; }
+    TaskTimes times;
+  } own;
+  launch();
+  py::list loops;
+  for (const auto& loop : own.times) {
+    py::list tasks;
+    for (const double seconds : loop) tasks.append(seconds);
+    loops.append(tasks);
+  }
+  return loops;
+}
+
 }  // namespace
+
+TaskTimes* task_times() { return recording; }
 
 void run_on_threads(int count, ThreadBody body, void* state) {
   if (count == 1) return body(0, 1, state);
@@ -203,4 +224,5 @@ PYBIND11_MODULE(kernels, module) {
     module.def(kernel->name, binding);
   }
   module.attr("signatures") = signatures;
+  module.def("time_tasks", unihead::time_tasks);
 }

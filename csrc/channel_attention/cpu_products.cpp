@@ -12,8 +12,6 @@
 namespace unihead::cpu {
 namespace {
 
-constexpr int64_t kChunkTokens = 8 * kBlockTokens;  // Fixed, so that any thread count agrees.
-
 // The temperature's gradient is a sum over both Gram matrices whose terms mostly cancel, so it
 // magnifies their errors, which grow with the run of tokens that one register sums.
 constexpr int64_t kRunTokens = kBlockTokens / 3;
@@ -23,15 +21,29 @@ struct Chunk {
   int64_t begin, end;
 };
 
+// Two heads of a large map make 64 tasks. Only the sizes decide, so that any thread count agrees.
 std::vector<Chunk> chunks_of(const Levels& levels) {
+  const int64_t most =
+      std::clamp(ceil_div(levels.start[levels.count], 32), 4 * kBlockTokens, 8 * kBlockTokens);
   std::vector<Chunk> chunks;
   for (int level = 0; level < levels.count; ++level) {
-    const int64_t end = levels.start[level + 1];
-    for (int64_t begin = levels.start[level]; begin < end; begin += kChunkTokens) {
-      chunks.push_back({level, begin, std::min(begin + kChunkTokens, end)});
+    const int64_t first = levels.start[level], tokens = levels.start[level + 1] - first;
+    for (int64_t index = 0, count = ceil_div(tokens, most); index < count; ++index) {
+      const Range share = Range::share(index, count, tokens);
+      chunks.push_back({level, first + share.begin, first + share.end});
     }
   }
   return chunks;
+}
+
+// One head of the block after the one at `first`.
+template <class T>
+void fetch_next(Lookahead& lookahead, const Tensor<4>& tokens, int64_t image, int64_t head,
+                int64_t first, int64_t end) {
+  const int64_t next = first + kBlockTokens;
+  if (!tokens || next >= end) return;
+  lookahead.add(tokens.at<T>(image, next, head), tokens.stride[1],
+                std::min(kBlockTokens, end - next), tokens.size[3]);
 }
 
 template <class T>
@@ -77,12 +89,15 @@ void level_grams(const GramParams& p, const Context& context) {
         a.pack(p.a.at<T>(image, first, head), p.a.stride[1], tokens);
         if (has_squares) add_squares(a.numbers.data(), a.stride, tokens, rows, squares);
         b.pack({p.b.at<T>(image, first, head), p.b.stride[1], 1}, tokens);
+        Lookahead lookahead;
+        for (const auto* x : {&p.b, &p.a})
+          fetch_next<T>(lookahead, *x, image, head, first, chunk.end);
         b.for_each([&](int64_t column, int64_t width, const T* panel) {
           if (has_squares) add_squares(panel, b.kWidth, tokens, width, squares + columns + column);
           for (int64_t run = 0; run < tokens; run += kRunTokens) {
             matmul<T>({rows, width, std::min(kRunTokens, tokens - run), &a.numbers[run * a.stride],
                        1, a.stride, panel + run * b.kWidth, b.kWidth, gram + column, columns,
-                       first + run > chunk.begin});
+                       first + run > chunk.begin, nullptr, &lookahead});
           }
         });
       }
@@ -90,7 +105,7 @@ void level_grams(const GramParams& p, const Context& context) {
   });
   if (is_direct) return;
 
-  constexpr int64_t kPiece = 4096;
+  constexpr int64_t kPiece = 512;
   const int64_t pieces = ceil_div(size, kPiece);
   parallel_for(context, batch * heads * pieces, [&](int64_t task) {
     const int64_t image = task / pieces / heads, head = task / pieces % heads;
@@ -101,7 +116,7 @@ void level_grams(const GramParams& p, const Context& context) {
     for (int64_t chunk = 0; chunk < count; ++chunk) {
       const T* partial = &partials[((image * count + chunk) * heads + head) * size + first];
       T* gram = p.grams.at<T>(image, chunks[chunk].level, head) + first;
-      for (int64_t index = 0; index < length; ++index) gram[index] += partial[index];
+      add_run(gram, partial, length);
     }
   });
 }
@@ -130,9 +145,14 @@ void apply_matrices(const ApplyParams& p, const Context& context) {
           }
         }
         x.pack(p.x.at<T>(image, first, head), p.x.stride[1], tokens);
+        Lookahead lookahead;
+        for (const auto* x : std::initializer_list<const Tensor<4>*>{&p.out, &p.other, &p.x}) {
+          fetch_next<T>(lookahead, *x, image, head, first, chunk.end);
+        }
         matrix.for_each([&](int64_t column, int64_t width, const T* panel) {
           matmul<T>({tokens, width, depth, x.numbers.data(), x.stride, 1, panel, matrix.kWidth,
-                     p.out.at<T>(image, first, head, column), p.out.stride[1], bool(p.other)});
+                     p.out.at<T>(image, first, head, column), p.out.stride[1], bool(p.other),
+                     nullptr, &lookahead});
         });
       }
     };

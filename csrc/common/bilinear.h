@@ -26,32 +26,9 @@ UNIHEAD_INLINE To convert_number(From from) {
 }
 
 // Real and Int are numbers, or on the CPU vectors of them, so there are no branches.
-template <class Real, class Int = int>
-struct Bilinear {
-  Int pixel[kCorners];  // y · width + x, or kOffMap.
-  Real down, right;     // The position's distance from the top left corner.
-
-  Bilinear() = default;
-
-  UNIHEAD_INLINE Bilinear(Real y, Real x, Int height, Int width) {
-    const Int off_map = Int{} + kOffMap;
-    const auto on_map = (y > -1) & (y < convert_number<Real>(height)) &  //
-                        (x > -1) & (x < convert_number<Real>(width));
-    const Real y_on_map = on_map ? y : Real{}, x_on_map = on_map ? x : Real{};
-    const Int row = y_on_map < 0 ? off_map : convert_number<Int>(y_on_map);
-    const Int column = x_on_map < 0 ? off_map : convert_number<Int>(x_on_map);
-    const Real nan_or_zero = y != y ? y : x != x ? x : Real{};
-    down = on_map ? y - convert_number<Real>(row) : nan_or_zero;
-    right = on_map ? x - convert_number<Real>(column) : nan_or_zero;
-
-    const auto has_top = on_map & (row >= 0), has_bottom = on_map & (row + 1 < height);
-    const auto has_left = column >= 0, has_right = column + 1 < width;
-    const Int first = row * width + column;
-    pixel[0] = has_top & has_left ? first : off_map;
-    pixel[1] = has_top & has_right ? first + 1 : off_map;
-    pixel[2] = has_bottom & has_left ? first + width : off_map;
-    pixel[3] = has_bottom & has_right ? first + width + 1 : off_map;
-  }
+template <class Real>
+struct BilinearWeights {
+  Real down, right;  // The position's distance from the top left corner.
 
   UNIHEAD_INLINE Real weight(int corner) const {
     return (corner & 2 ? down : 1 - down) * (corner & 1 ? right : 1 - right);
@@ -68,6 +45,45 @@ struct Bilinear {
   }
   UNIHEAD_INLINE Real slope_x(const Real (&value)[kCorners]) const {
     return (1 - down) * (value[1] - value[0]) + down * (value[3] - value[2]);
+  }
+};
+
+// A position, by its top left corner. That is (0, 0) for one that is off the map.
+template <class Real, class Int>
+struct BilinearCell : BilinearWeights<Real> {
+  decltype(Real{} < Real{}) on_map;
+  Int row, column;
+
+  UNIHEAD_INLINE BilinearCell(Real y, Real x, Int height, Int width) {
+    on_map = (y > -1) & (y < convert_number<Real>(height)) &  //
+             (x > -1) & (x < convert_number<Real>(width));
+    const Real y_on_map = on_map ? y : Real{}, x_on_map = on_map ? x : Real{};
+    row = y_on_map < 0 ? Int{} - 1 : convert_number<Int>(y_on_map);
+    column = x_on_map < 0 ? Int{} - 1 : convert_number<Int>(x_on_map);
+    const Real nan_or_zero = y != y ? y : x != x ? x : Real{};
+    this->down = on_map ? y - convert_number<Real>(row) : nan_or_zero;
+    this->right = on_map ? x - convert_number<Real>(column) : nan_or_zero;
+  }
+};
+
+// A position, by all four corners.
+template <class Real, class Int = int>
+struct Bilinear : BilinearWeights<Real> {
+  Int pixel[kCorners];  // y · width + x, or kOffMap.
+
+  Bilinear() = default;
+
+  UNIHEAD_INLINE Bilinear(Real y, Real x, Int height, Int width) {
+    const BilinearCell<Real, Int> cell(y, x, height, width);
+    this->down = cell.down, this->right = cell.right;
+    const auto has_top = cell.on_map & (cell.row >= 0);
+    const auto has_bottom = cell.on_map & (cell.row + 1 < height);
+    const auto has_left = cell.column >= 0, has_right = cell.column + 1 < width;
+    const Int first = cell.row * width + cell.column, off_map = Int{} + kOffMap;
+    pixel[0] = has_top & has_left ? first : off_map;
+    pixel[1] = has_top & has_right ? first + 1 : off_map;
+    pixel[2] = has_bottom & has_left ? first + width : off_map;
+    pixel[3] = has_bottom & has_right ? first + width + 1 : off_map;
   }
 };
 

@@ -1,15 +1,15 @@
 #include "cpu/copy.h"
 
-#include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/storage.h"
 
 namespace unihead::cpu {
 namespace {
 
 // `rows` and `columns` are those of `to`, and at most a vector's lanes.
-template <class T, class Count>
-__attribute__((flatten)) void transpose_square(Count rows, Count columns, const T* from,
-                                               int64_t from_stride, T* to, int64_t to_stride) {
+template <class From, class To, class Rows, class Columns>
+__attribute__((flatten)) void transpose_square(Rows rows, Columns columns, const From* from,
+                                               int64_t from_stride, To* to, int64_t to_stride) {
+  using T = Real<From>;
   Vec<T> lines[kLanes<T>];
   unroll<kLanes<T>>([&](auto line) {
     lines[line] = line < columns ? load(from + line * from_stride, rows) : Vec<T>{};
@@ -20,30 +20,27 @@ __attribute__((flatten)) void transpose_square(Count rows, Count columns, const 
   });
 }
 
-struct CopyParams {
-  UNIHEAD_KEYWORDS(Tensor<3> source, destination;)
-};
-
-void copy_matrices(const CopyParams& p, const Context& context) {
-  constexpr int64_t kRowsPerTask = 256;
-  const int64_t rows = p.source.size[1], tasks_per_matrix = ceil_div(rows, kRowsPerTask);
-  with_real_type(p.source.dtype, [&]<class T>(T) {
-    parallel_for(context, p.source.size[0] * tasks_per_matrix, [&](int64_t task) {
-      const int64_t matrix = task / tasks_per_matrix, row = task % tasks_per_matrix * kRowsPerTask;
-      copy_matrix<T>(
-          std::min(kRowsPerTask, rows - row), p.source.size[2],
-          {p.source.at<T>(matrix, row), p.source.stride[1], p.source.stride[2]},
-          {p.destination.at<T>(matrix, row), p.destination.stride[1], p.destination.stride[2]});
-    });
-  });
+template <class S>
+Strided<S> matrix_of(const TokenWindow& window) {
+  const Tensor<3>& tensor = window.tensor;
+  return {tensor.at<S>(window.image, window.tokens.begin, window.channels.begin), tensor.stride[1],
+          tensor.stride[2]};
 }
 
-const Kernel kCopy("copy_matrices", copy_matrices);
+// Calls body(S{}) with the type that the window's tensor holds.
+template <class T, class Body>
+void with_stored_type(const TokenWindow& window, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (window.tensor.dtype == DType::bfloat16) return body(Bfloat16{});
+  }
+  body(T{});
+}
 
 }  // namespace
 
-template <class T>
-void copy_matrix(int64_t rows, int64_t columns, Strided<const T> from, Strided<T> to) {
+template <class From, class To>
+void copy_matrix(int64_t rows, int64_t columns, Strided<const From> from, Strided<To> to) {
+  using T = Real<From>;
   constexpr int64_t kSide = kLanes<T>;
   if (to.column_stride != 1 && to.row_stride == 1) {  // Write along the contiguous axis.
     std::swap(rows, columns);
@@ -74,18 +71,57 @@ void copy_matrix(int64_t rows, int64_t columns, Strided<const T> from, Strided<T
     };
     constexpr std::integral_constant<int, kSide> kWhole;
     if (tall * wide == kSide * kSide) return cover(kWhole, kWhole);
+    if (tall == kSide) return cover(kWhole, wide);
+    if (wide == kSide) return cover(tall, kWhole);
     cover(tall, wide);
   } else {
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t column = 0; column < columns; ++column) {
-        to.data[row * to.row_stride + column * to.column_stride] =
-            from.data[row * from.row_stride + column * from.column_stride];
+        const From* source = from.from(row, column).data;
+        if constexpr (std::is_same_v<From, To>) {
+          *to.from(row, column).data = *source;
+        } else {
+          store(to.from(row, column).data, load(source, 1), 1);
+        }
       }
     }
   }
 }
 
+template <class T>
+void TokenWindow::read(Strided<T> to) const {
+  with_stored_type<T>(*this, [&]<class S>(S) {
+    copy_matrix<S, T>(tokens.size(), channels.size(), matrix_of<S>(*this), to);
+  });
+}
+
+template <class T>
+void TokenWindow::write(Strided<const T> from) const {
+  with_stored_type<T>(*this, [&]<class S>(S) {
+    copy_matrix<T, S>(tokens.size(), channels.size(), from, matrix_of<S>(*this));
+  });
+}
+
+void TokenWindow::prefetch() const {
+  const int64_t bytes = tensor.dtype == DType::bfloat16  ? 2
+                        : tensor.dtype == DType::float32 ? 4
+                                                         : 8;
+  const bool is_channels_last = tensor.stride[2] == 1;
+  const int64_t runs = (is_channels_last ? tokens : channels).size();
+  const int64_t length = (is_channels_last ? channels : tokens).size() * bytes;
+  auto run = reinterpret_cast<uintptr_t>(tensor.data) +
+             tensor.offset(image, tokens.begin, channels.begin) * bytes;
+  for (int64_t index = 0; index < runs; ++index) {
+    for (int64_t at = 0; at < length; at += 64) cpu::prefetch(reinterpret_cast<void*>(run + at));
+    run += tensor.stride[is_channels_last ? 1 : 2] * bytes;
+  }
+}
+
 template void copy_matrix(int64_t, int64_t, Strided<const float>, Strided<float>);
 template void copy_matrix(int64_t, int64_t, Strided<const double>, Strided<double>);
+template void TokenWindow::read(Strided<float>) const;
+template void TokenWindow::read(Strided<double>) const;
+template void TokenWindow::write(Strided<const float>) const;
+template void TokenWindow::write(Strided<const double>) const;
 
 }  // namespace unihead::cpu

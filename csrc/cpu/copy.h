@@ -3,6 +3,9 @@
 
 #include <cstdint>
 
+#include "common/tensor.h"
+#include "cpu/range.h"
+
 namespace unihead::cpu {
 
 template <class T>
@@ -19,8 +22,24 @@ struct Strided {
   operator Strided<const T>() const { return {data, row_stride, column_stride}; }
 };
 
-// Vectorised if each side has a contiguous axis, whether or not it is the same one.
-template <class T>
-void copy_matrix(int64_t rows, int64_t columns, Strided<const T> from, Strided<T> to);
+// Vectorised if each side has a contiguous axis, whether or not it is the same one. One side may be
+// Bfloat16 if the other is float.
+template <class From, class To = From>
+void copy_matrix(int64_t rows, int64_t columns, Strided<const From> from, Strided<To> to);
+
+// Some tokens and channels of one image of a (batch, tokens, channels) tensor, which holds either T
+// or bfloat16.
+struct TokenWindow {
+  const Tensor<3>& tensor;
+  int64_t image;
+  Range tokens, channels;
+
+  template <class T>
+  void read(Strided<T> to) const;
+  template <class T>
+  void write(Strided<const T> from) const;
+  // Starts to bring it into the cache. It need not lie within the tensor.
+  void prefetch() const;
+};
 
 }  // namespace unihead::cpu

@@ -3,9 +3,26 @@
 namespace unihead::cpu {
 namespace {
 
+struct PlainProducts {
+  template <class T>
+  UNIHEAD_INLINE static Vec<T> add(Vec<T> sum, T a, Vec<T> b) {
+    return sum + broadcast(a) * b;
+  }
+};
+
+#ifdef __AVX512F__
+// In assembly, since the rest of this library must run on processors without AVX512-BF16.
+struct PairedProducts {
+  UNIHEAD_INLINE static Vec<float> add(Vec<float> sum, float a, Vec<float> b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_ps(a)), "v"(b));
+    return sum;
+  }
+};
+#endif
+
 // Rows × Vectors of c stay in registers for the whole depth. A Ragged tile is one short vector
 // wide.
-template <int Rows, int Vectors, bool Ragged, bool Fetches = false, class T>
+template <class Products, int Rows, int Vectors, bool Ragged, bool Fetches = false, class T>
 __attribute__((noinline, flatten)) void multiply_tile(const Matmul<T>& p, int64_t row,
                                                       int64_t column) {
   const int lanes = Ragged ? static_cast<int>(p.columns - column) : kLanes<T>;
@@ -29,8 +46,8 @@ __attribute__((noinline, flatten)) void multiply_tile(const Matmul<T>& p, int64_
     Vec<T> b_row[Vectors];
     unroll<Vectors>([&](auto v) { b_row[v] = load(b + v * kLanes<T>, lanes); });
     unroll<Rows>([&](auto r) {
-      const Vec<T> factor = broadcast(a[r * a_row_stride]);
-      unroll<Vectors>([&](auto v) { sum[r][v] += factor * b_row[v]; });
+      const T factor = a[r * a_row_stride];
+      unroll<Vectors>([&](auto v) { sum[r][v] = Products::add(sum[r][v], factor, b_row[v]); });
     });
   }
   if (p.bias) {
@@ -48,30 +65,31 @@ __attribute__((noinline, flatten)) void multiply_tile(const Matmul<T>& p, int64_
   });
 }
 
-template <int Vectors, bool Ragged, class T>
+template <class Products, int Vectors, bool Ragged, class T>
 void multiply_panel(const Matmul<T>& p, int64_t column) {
   // A narrow panel needs more rows to keep the multipliers busy.
-  constexpr int kRows = Vectors == 1 ? 8 : kTileRows;
+  constexpr int kRows = Vectors < kTileVectors ? 8 : kTileRows;
   int64_t row = 0;
   for (; p.lookahead && !p.lookahead->empty() && row + kRows <= p.rows; row += kRows) {
-    multiply_tile<kRows, Vectors, Ragged, /*Fetches=*/true>(p, row, column);
+    multiply_tile<Products, kRows, Vectors, Ragged, /*Fetches=*/true>(p, row, column);
   }
-  for (; row + kRows <= p.rows; row += kRows) multiply_tile<kRows, Vectors, Ragged>(p, row, column);
-  for (; row + 4 <= p.rows; row += 4) multiply_tile<4, Vectors, Ragged>(p, row, column);
-  for (; row + 2 <= p.rows; row += 2) multiply_tile<2, Vectors, Ragged>(p, row, column);
-  if (row < p.rows) multiply_tile<1, Vectors, Ragged>(p, row, column);
+  for (; row + kRows <= p.rows; row += kRows)
+    multiply_tile<Products, kRows, Vectors, Ragged>(p, row, column);
+  for (; row + 4 <= p.rows; row += 4) multiply_tile<Products, 4, Vectors, Ragged>(p, row, column);
+  for (; row + 2 <= p.rows; row += 2) multiply_tile<Products, 2, Vectors, Ragged>(p, row, column);
+  if (row < p.rows) multiply_tile<Products, 1, Vectors, Ragged>(p, row, column);
 }
 
 // Covers the columns from `column` on with panels of this width, and the rest with narrower ones.
-template <int Vectors, class T>
+template <class Products, int Vectors, class T>
 void multiply_panels(const Matmul<T>& p, int64_t column) {
   for (; column + Vectors * kLanes<T> <= p.columns; column += Vectors * kLanes<T>) {
-    multiply_panel<Vectors, false>(p, column);
+    multiply_panel<Products, Vectors, false>(p, column);
   }
   if constexpr (Vectors > 1) {
-    multiply_panels<Vectors / 2>(p, column);
+    multiply_panels<Products, Vectors - 1>(p, column);
   } else if (column < p.columns) {
-    multiply_panel<1, true>(p, column);
+    multiply_panel<Products, 1, true>(p, column);
   }
 }
 
@@ -79,7 +97,12 @@ void multiply_panels(const Matmul<T>& p, int64_t column) {
 
 template <class T>
 void matmul(const Matmul<T>& product) {
-  multiply_panels<kTileVectors>(product, 0);
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<T, float>) {
+    if (product.is_paired) return multiply_panels<PairedProducts, kTileVectors>(product, 0);
+  }
+#endif
+  multiply_panels<PlainProducts, kTileVectors>(product, 0);
 }
 
 template void matmul(const Matmul<float>&);

@@ -29,6 +29,7 @@ struct Matmul {
   bool accumulate;
   const T* bias = nullptr;  // One row, which is added to all of them.
   Lookahead* lookahead = nullptr;
+  bool is_paired = false;  // Each number of a and b is then two of bfloat16: see pairs.h.
 };
 
 template <class T>

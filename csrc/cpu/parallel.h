@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <memory>
 #include <new>
@@ -10,6 +11,7 @@
 
 #include "common/kernel.h"
 #include "common/threads.h"
+#include "cpu/range.h"
 
 namespace unihead::cpu {
 
@@ -40,11 +42,12 @@ void parallel_workers(const Context& context, int64_t count, MakeWorker make_wor
   std::atomic<int64_t> next{0};
   std::atomic<bool> has_failed{false};
   std::exception_ptr failure;
+  int64_t end = count;
   auto work = [&] {
     try {
-      if (int64_t task = next++; task < count) {
+      if (int64_t task = next++; task < end) {
         auto worker = make_worker();
-        for (; task < count; task = next++) worker(task);
+        for (; task < end; task = next++) worker(task);
       }
     } catch (...) {  // PyTorch may have another C++ runtime, which an exception cannot cross.
       if (!has_failed.exchange(true)) failure = std::current_exception();
@@ -53,13 +56,31 @@ void parallel_workers(const Context& context, int64_t count, MakeWorker make_wor
   const auto body = [](int64_t, int64_t, void* state) noexcept {
     (*static_cast<decltype(work)*>(state))();
   };
-  run_on_threads(count > 1 ? context.threads : 1, body, &work);
+  if (TaskTimes* const times = task_times()) {
+    std::vector<double>& seconds = times->emplace_back();
+    for (end = 1; end <= count; ++end) {  // Each with a new worker, as on a thread of its own.
+      const auto start = std::chrono::steady_clock::now();
+      next = end - 1;
+      run_on_threads(1, body, &work);
+      seconds.push_back(
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    }
+  } else {
+    run_on_threads(count > 1 ? context.threads : 1, body, &work);
+  }
   if (failure) std::rethrow_exception(failure);
 }
 
 template <class Body>
 void parallel_for(const Context& context, int64_t count, Body body) {
   parallel_workers(context, count, [&] { return body; });
+}
+
+// For items too small to be tasks: calls body(range) for even shares of [0, count).
+template <class Body>
+void parallel_shares(const Context& context, int64_t count, Body body) {
+  const int64_t tasks = std::min<int64_t>(count, 4 * context.threads);
+  parallel_for(context, tasks, [&](int64_t task) { body(Range::share(task, tasks, count)); });
 }
 
 // Calls body(float{}) or body(double{}). Python widens half-precision tensors beforehand.

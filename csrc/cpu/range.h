@@ -11,6 +11,11 @@ struct Range {
 
   int64_t size() const { return end - begin; }
 
+  // Empty, or of a negative size, if they share nothing.
+  Range within(Range other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+
   // The `index`th of the ranges of `step` that cover [0, total).
   static Range block(int64_t index, int64_t step, int64_t total) {
     return {index * step, std::min(total, (index + 1) * step)};

@@ -71,6 +71,27 @@ UNIHEAD_INLINE void store(T* to, Vec<T> vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
+// The same for a vector type that may be narrower.
+template <class V>
+UNIHEAD_INLINE V load_as(const Lane<V>* from) {
+  V vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class V>
+UNIHEAD_INLINE void store_as(Lane<V>* to, V vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+// 0, 1, 2, …
+template <class V>
+UNIHEAD_INLINE V lane_numbers() {
+  V numbers;
+  unroll<sizeof(V) / sizeof(Lane<V>)>([&](auto lane) { numbers[int{lane}] = lane; });
+  return numbers;
+}
+
 // Where no instruction takes part of a vector. Inlined at every tap of an unrolled window, these
 // loops would take Clang minutes to compile.
 template <class T>
@@ -120,6 +141,11 @@ UNIHEAD_INLINE void add_to(T* sums, Vec<T> term, int count) {
 // Starts to bring a cache line into the second-level cache. The address need not be valid.
 UNIHEAD_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+template <class T>
+UNIHEAD_INLINE void prefetch_run(const T* first, int64_t count) {
+  for (int64_t at = 0; at < count; at += 64 / sizeof(T)) prefetch(first + at);
+}
+
 // Covers [0, count) with body(first, lanes). For all but a last, short vector, `lanes` is a
 // constant, so the loads and stores that take it compile to plain ones.
 template <class T, class Body>
@@ -129,6 +155,12 @@ UNIHEAD_INLINE void for_each_vector(int64_t count, Body body) {
     body(first, std::integral_constant<int, kLanes<T>>{});
   }
   if (first < count) body(first, static_cast<int>(count - first));
+}
+
+template <class T>
+UNIHEAD_INLINE void add_run(T* sums, const T* terms, int64_t count) {
+  for_each_vector<T>(
+      count, [=](int64_t at, auto lanes) { add_to(sums + at, load(terms + at, lanes), lanes); });
 }
 
 template <class V>
@@ -171,33 +203,62 @@ UNIHEAD_INLINE Lane<V> reduce_max(V vector) {
   return reduce(vector, [](auto a, auto b) { return max(a, b); });
 }
 
-// One half of a and b, lane by lane in turn: a0, b0, a1, b1, … for Half 0.
-template <int Half, class V>
-UNIHEAD_INLINE V interleave(V a, V b) {
-  constexpr int kCount = sizeof(V) / sizeof(Lane<V>);
-  return [&]<int... Index>(std::integer_sequence<int, Index...>) {
+template <class V>
+UNIHEAD_INLINE Lane<V> reduce_min(V vector) {
+  return reduce(vector, [](auto a, auto b) { return min(a, b); });
+}
+
+// Lane i of the result is lane source(i) of a and b, laid end to end.
+template <class V, class Source>
+UNIHEAD_INLINE V shuffle(V a, V b, Source) {
+  return [&]<int... Index>(std::integer_sequence<int, Index...>) __attribute__((always_inline)) {
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, (Index % 2 * kCount + Half * kCount / 2 + Index / 2)...);
+    return __builtin_shufflevector(a, b, Source{}(Index)...);
 #else
-    using Indices = decltype(a < b);
-    return __builtin_shuffle(a, b, Indices{Index % 2 * kCount + Half * kCount / 2 + Index / 2 ...});
+    return __builtin_shuffle(a, b, decltype(a < b){Source{}(Index)...});
 #endif
-  }(std::make_integer_sequence<int, kCount>{});
+  }(std::make_integer_sequence<int, sizeof(V) / sizeof(Lane<V>)>{});
+}
+
+// Within each run of Span lanes, one half of a and of b, Step lanes at a time in turn:
+// a0, b0, a1, b1, … for Half 0 and Step 1. AVX2 needs one instruction only for a Span of 16 bytes,
+// or a Step of 16 bytes.
+template <int Half, int Span, int Step = 1, class V>
+UNIHEAD_INLINE V interleave(V a, V b) {
+  return shuffle(a, b, [](int lane) {
+    const int piece = lane % Span / Step;
+    return piece % 2 * int{sizeof(V) / sizeof(Lane<V>)} + lane / Span * Span + Half * Span / 2 +
+           piece / 2 * Step + lane % Step;
+  });
 }
 
 // Takes Count vectors as a matrix of lanes × Count numbers, row by row, and leaves a column in
 // each.
 template <class V, int Count>
 UNIHEAD_INLINE void transpose(V (&vectors)[Count]) {
-  // Each perfect shuffle rotates the bits of an element's index by one place.
-  unroll<std::countr_zero(sizeof(V) / sizeof(Lane<V>))>([&](auto) {
+  constexpr int kCount = sizeof(V) / sizeof(Lane<V>), kInPart = 16 / sizeof(Lane<V>);
+  // A perfect shuffle of each Rows vectors, which rotates the bits of an element's index.
+  const auto rotate = [&]<int Rows, int Span>() __attribute__((always_inline)) {
     V shuffled[Count];
     unroll<Count / 2>([&](auto index) {
-      shuffled[2 * index] = interleave<0>(vectors[index], vectors[index + Count / 2]);
-      shuffled[2 * index + 1] = interleave<1>(vectors[index], vectors[index + Count / 2]);
+      constexpr int kFirst = index / (Rows / 2) * Rows + index % (Rows / 2);
+      shuffled[2 * index] = interleave<0, Span>(vectors[kFirst], vectors[kFirst + Rows / 2]);
+      shuffled[2 * index + 1] = interleave<1, Span>(vectors[kFirst], vectors[kFirst + Rows / 2]);
     });
     unroll<Count>([&](auto index) { vectors[index] = shuffled[index]; });
-  });
+  };
+  if constexpr (sizeof(V) == 32 && Count == kCount) {  // Each 16-byte square, and then the four.
+    unroll<std::countr_zero(unsigned{kInPart})>(
+        [&](auto) { rotate.template operator()<kInPart, kInPart>(); });
+    unroll<kInPart>([&](auto index) {
+      const V upper = vectors[index], lower = vectors[index + kInPart];
+      vectors[index] = interleave<0, kCount, kInPart>(upper, lower);
+      vectors[index + kInPart] = interleave<1, kCount, kInPart>(upper, lower);
+    });
+  } else {
+    unroll<std::countr_zero(unsigned{kCount})>(
+        [&](auto) { rotate.template operator()<Count, kCount>(); });
+  }
 }
 
 // Four sums for little more than the price of one, since the vectors share their shuffles.
@@ -207,7 +268,7 @@ UNIHEAD_INLINE void reduce_sums(const V (&vectors)[4], Lane<V> (&sums)[4]) {
   if constexpr (kQuads == 0) {
     unroll<4>([&](auto index) { sums[index] = reduce_sum(vectors[index]); });
   } else {
-    const auto merge = [](V a, V b) { return interleave<0>(a, b) + interleave<1>(a, b); };
+    const auto merge = [](V a, V b) { return interleave<0, 4>(a, b) + interleave<1, 4>(a, b); };
     const V merged = merge(merge(vectors[0], vectors[2]), merge(vectors[1], vectors[3]));
     const auto total = fold<sizeof(sums)>(merged, [](auto a, auto b) { return a + b; });
     std::memcpy(sums, &total, sizeof(sums));
@@ -219,8 +280,9 @@ inline constexpr double kLog2E = 1.4426950408889634;
 // 2^x within two roundings, for x < 127. Below -125 it is zero, never subnormal, since arithmetic
 // on subnormals is slow. NaN stays NaN.
 UNIHEAD_INLINE Vec<float> exp2(Vec<float> x) {
-  // Adding 1.5 · 2²³ rounds to a whole number, and leaves it in the low bits.
-  constexpr float kRounder = 12582912.f;
+  // Adding 1.5 · 2²³ rounds to a whole number, and leaves it in the low bits, here with the bias of
+  // a float's exponent.
+  constexpr float kRounder = 12582912.f + 127;
   const Vec<float> shifted = x + kRounder;
   const Vec<float> fraction = x - (shifted - kRounder);
   // A minimax fit of 2^f on [-0.5, 0.5].
@@ -235,7 +297,7 @@ UNIHEAD_INLINE Vec<float> exp2(Vec<float> x) {
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, broadcast(-125.f), _CMP_NLT_UQ), power,
                                 shifted - kRounder);
 #else
-  const auto scale = std::bit_cast<Vec<float>>((std::bit_cast<Vec<uint32_t>>(shifted) + 127) << 23);
+  const auto scale = std::bit_cast<Vec<float>>(std::bit_cast<Vec<uint32_t>>(shifted) << 23);
   return x < -125.f ? Vec<float>{} : power * scale;
 #endif
 }

@@ -38,15 +38,23 @@ UNIHEAD_INLINE Vec<S> rounded(Vec<S> x) {
 using Bfloat16Lanes = VectorOf<uint16_t, kVectorBytes / 2>::type;
 
 UNIHEAD_INLINE Vec<float> load(const Bfloat16* from, int count) {
+#ifdef __AVX512F__
+  const auto narrow = Bfloat16Lanes(_mm256_maskz_loadu_epi16((1u << count) - 1, from));
+#else
   Bfloat16Lanes narrow{};
   std::memcpy(&narrow, from, count * sizeof(Bfloat16));
+#endif
   return std::bit_cast<Vec<float>>(__builtin_convertvector(narrow, Vec<uint32_t>) << 16);
 }
 
 UNIHEAD_INLINE void store(Bfloat16* to, Vec<float> vector, int count) {
   const auto bits = std::bit_cast<Vec<uint32_t>>(rounded<Bfloat16>(vector));
   const auto narrow = __builtin_convertvector(bits >> 16, Bfloat16Lanes);
+#ifdef __AVX512F__
+  _mm256_mask_storeu_epi16(to, (1u << count) - 1, __m256i(narrow));
+#else
   std::memcpy(to, &narrow, count * sizeof(Bfloat16));
+#endif
 }
 
 }  // namespace unihead::cpu

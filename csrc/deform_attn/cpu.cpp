@@ -1,75 +1,99 @@
 // Deformable attention on the CPU.
 //
-// A task is one head of one image, so that the pixels that nearby queries share stay in its cache,
-// and no two tasks add to the same gradient. It takes about 128 samples at a time: first it works
-// out all their corners with vectors over the samples, then it visits the corners with vectors over
-// the channels. With the addresses known beforehand, many cache misses overlap.
+// A task is one head of one image, for some of the queries, so that the pixels that nearby queries
+// share stay in its cache. It takes about 128 samples at a time: first it works out all their
+// corners with vectors over the samples, then it visits the corners with vectors over the channels.
+// With the addresses known beforehand, many cache misses overlap.
 //
-// A window keeps the samples near their query, so the cache needs no such help. A task then takes
-// many heads, each in turn for the same few queries, and so passes over each tensor only once.
-#include <numeric>
-
-#include "cpu/range.h"
+// A window keeps the samples near their query, so the cache needs no such help. A task may then
+// take many heads, each in turn for the same few queries, and so pass over each tensor only once.
+#include "cpu/partial_sums.h"
 #include "deform_attn/cpu_samples.h"
 
 namespace unihead::cpu {
 namespace {
 
-// The samples that may repay a dense copy of one head's pixels.
-int64_t repaying_samples(const DeformAttnParams& p, const Window& window, int64_t queries) {
-  return window ? 0 : queries * p.weights.size[3];
-}
+struct Task {
+  int64_t image, query_part;
+  Range heads, queries;
+
+  // Calls body(head, queries).
+  template <class Body>
+  void for_each_block(int64_t most_queries, Body body) const {
+    queries.for_each_block(most_queries, [&](Range block) {
+      for (int64_t head = heads.begin; head < heads.end; ++head) body(head, block);
+    });
+  }
+};
+
+struct Split {
+  UNIHEAD_KEYWORDS(int64_t head_parts, query_parts;)
+
+  // The samples that may repay a task's dense copy of one head's pixels.
+  int64_t repaying_samples(const DeformAttnParams& p, const Window& window) const {
+    return window ? 0 : p.weights.size[1] / query_parts * p.weights.size[3];
+  }
+
+  // Calls make_worker()(task) for each.
+  template <class MakeWorker>
+  void run(const DeformAttnParams& p, const Context& context, MakeWorker make_worker) const {
+    parallel_workers(context, p.value.size[0] * head_parts * query_parts, [&] {
+      return [&, worker = make_worker()](int64_t index) mutable {
+        const int64_t rest = index / query_parts, part = index % query_parts;
+        worker(Task{rest / head_parts, part,
+                    Range::share(rest % head_parts, head_parts, p.value.size[2]),
+                    Range::share(part, query_parts, p.weights.size[1])});
+      };
+    });
+  }
+};
+
+struct ForwardParams : DeformAttnForwardParams {
+  UNIHEAD_KEYWORDS(Split split;)
+};
 
 template <class T>
 class ForwardWorker {
  public:
-  ForwardWorker(const DeformAttnForwardParams& p, const Window& window, int64_t queries)
-      : p_(p), block_(p, window), values_(p.value, repaying_samples(p, window, queries)) {}
+  ForwardWorker(const ForwardParams& p, const Window& window)
+      : p_(p), block_(p, window), values_(p.value, p.split.repaying_samples(p, window)) {}
 
-  void attend(int64_t image, Range heads, Range queries) {
-    for (int64_t first = queries.begin; first < queries.end; first += block_.max_queries) {
-      for (int64_t head = heads.begin; head < heads.end; ++head) {
-        attend_block(image, head, first, std::min(block_.max_queries, queries.end - first));
-      }
-    }
+  void operator()(const Task& task) {
+    task.for_each_block(block_.max_queries, [&](int64_t head, Range queries) {
+      block_.place(task.image, head, queries.begin, queries.size());
+      attend(values_.pixels_of(task.image, head),
+             {p_.output.at<T>(task.image, queries.begin, head), p_.output.stride[1], 1},
+             queries.size());
+    });
   }
 
  private:
-  void attend_block(int64_t image, int64_t head, int64_t first, int64_t queries) {
+  __attribute__((flatten, noinline)) void attend(HeadPixels<T> values, Strided<T> output,
+                                                 int64_t queries) const {
     const int64_t head_size = p_.value.size[3];
-    values_.read(image, head);
-    block_.place(image, head, first, queries);
-    block_.aim_at(values_);
     for (int64_t query = 0; query < queries; ++query) {
-      T* output = p_.output.at<T>(image, first + query, head);
-      int64_t channel = 0;
-      for (; channel + 4 * kLanes<T> <= head_size; channel += 4 * kLanes<T>) {
-        sum_samples<4>(query, channel, kLanes<T>, output);
-      }
-      for (; channel + 2 * kLanes<T> <= head_size; channel += 2 * kLanes<T>) {
-        sum_samples<2>(query, channel, kLanes<T>, output);
-      }
-      for_each_vector<T>(head_size - channel, [&](int64_t at, auto lanes) {
-        sum_samples<1>(query, channel + at, lanes, output);
+      prefetch_run(output.row(query + queries), head_size);
+      for_each_channel_run<T>(head_size, [&](int64_t channel, auto vectors, auto lanes) {
+        sum_samples<vectors>(values, query, channel, lanes, output.row(query));
       });
     }
   }
 
   template <int Vectors>
-  UNIHEAD_INLINE void sum_samples(int64_t query, int64_t channel, int lanes, T* output) const {
+  UNIHEAD_INLINE void sum_samples(HeadPixels<T> values, int64_t query, int64_t channel, auto lanes,
+                                  T* output) const {
     // Up to eight sums keep the multiply-adds independent.
     constexpr int kSums = std::min(kCorners, 8 / Vectors);
     Vec<T> sums[Vectors][kSums];
     unroll<Vectors>([&](auto v) { unroll<kSums>([&](auto s) { sums[v][s] = Vec<T>{}; }); });
-    const int64_t first = query * block_.per_query, last = first + block_.per_query;
-    for (int64_t sample = first; sample < last; ++sample) {
+    block_.for_each_sample(query, [&](int64_t, auto corners) {
       unroll<kCorners>([&](auto c) {
-        const T* from = block_.corner(sample, c) + channel;
-        const T share = block_.share(sample, c);
+        const T* from = values[corners.pixel(c)] + channel;
+        const T share = corners.share(c);
         unroll<Vectors>(
             [&](auto v) { sums[v][c % kSums] += share * load(from + v * kLanes<T>, lanes); });
       });
-    }
+    });
     unroll<Vectors>([&](auto v) {
       Vec<T> total = sums[v][0] + sums[v][1];
       if constexpr (kSums == 4) total += sums[v][2] + sums[v][3];
@@ -77,40 +101,57 @@ class ForwardWorker {
     });
   }
 
-  const DeformAttnForwardParams& p_;
+  const ForwardParams& p_;
   SampleBlock<T> block_;
-  HeadPixels<T> values_;
+  ValueReader<T> values_;
 };
 
 struct BackwardParams : DeformAttnBackwardParams {
-  UNIHEAD_KEYWORDS(OptionalTensor<4> grad_value;)
+  UNIHEAD_KEYWORDS(
+    Split split;
+    OptionalTensor<4> grad_value;  // Contiguous.
+    // (batch, heads, query parts, pixels, head size): the tasks' own sums. Without it, there is one
+    // part, which adds straight to `grad_value`.
+    OptionalTensor<5> value_sums;
+  )
+
+  int64_t sums_index(int64_t image, int64_t head, int64_t part) const {
+    return (image * value.size[2] + head) * split.query_parts + part;
+  }
 };
 
 template <class T>
 class BackwardWorker {
  public:
-  BackwardWorker(const BackwardParams& p, const Window& window)
+  BackwardWorker(const BackwardParams& p, const Window& window, PartialSums<T>* sums)
       : p_(p),
         head_size_(p.value.size[3]),
-        queries_(p.weights.size[1]),
         wants_slopes_(p.grad_locations || p.grad_weights),
+        sums_(sums),
         block_(p, window),
-        values_(p.value, wants_slopes_ ? repaying_samples(p, window, queries_) : 0),
-        grad_values_(p.grad_value, repaying_samples(p, window, queries_)),
+        values_(p.value, wants_slopes_ ? p.split.repaying_samples(p, window) : 0),
+        lost_(head_size_),
         dots_(block_.capacity),
         grad_y_(block_.capacity),
         grad_x_(block_.capacity),
         grad_weight_(block_.capacity) {}
 
-  // There are several heads only with a window, where nothing is copied.
-  void differentiate(int64_t image, Range heads) {
-    if (p_.grad_value) grad_values_.clear(image, heads.begin);
-    for (int64_t first = 0; first < queries_; first += block_.max_queries) {
-      for (int64_t head = heads.begin; head < heads.end; ++head) {
-        differentiate_block(image, head, first, std::min(block_.max_queries, queries_ - first));
+  void operator()(const Task& task) {
+    task.for_each_block(block_.max_queries, [&](int64_t head, Range queries) {
+      block_.place(task.image, head, queries.begin, queries.size());
+      const Strided<const T> gradients{p_.grad_output.at<T>(task.image, queries.begin, head),
+                                       p_.grad_output.stride[1], 1};
+      for (int64_t query = 0; query < queries.size(); ++query) {
+        prefetch_run(gradients.row(query + queries.size()), head_size_);
       }
-    }
-    if (p_.grad_value) grad_values_.write_back();
+      if (p_.grad_value) spread(gradients, queries.size(), grad_pixels(task, head));
+      if (!wants_slopes_) return;
+      dot(gradients, queries.size(), values_.pixels_of(task.image, head));
+      find_slopes();
+      for (int64_t query = 0; query < queries.size(); ++query) {
+        write_slopes(task.image, queries.begin + query, head, query * block_.per_query);
+      }
+    });
   }
 
  private:
@@ -118,55 +159,67 @@ class BackwardWorker {
     T corner[kCorners];
   };
 
-  void differentiate_block(int64_t image, int64_t head, int64_t first, int64_t queries) {
-    const auto for_each_query = [&](auto body) {
-      for (int64_t query = 0; query < queries; ++query)
-        body(first + query, query * block_.per_query);
-    };
-    block_.place(image, head, first, queries);
-    if (p_.grad_value) {
-      grad_values_.select(image, head);
-      block_.aim_at(grad_values_);
-      for_each_query([&](int64_t query, int64_t sample) {
-        spread(p_.grad_output.at<T>(image, query, head), sample);
-      });
+  // Ready for the block's corners.
+  HeadPixels<T> grad_pixels(const Task& task, int64_t head) {
+    if (!p_.value_sums) {
+      return {p_.grad_value.at<T>(task.image, 0, head), p_.grad_value.stride[1], lost_.data()};
     }
-    if (wants_slopes_) {
-      values_.read(image, head);
-      block_.aim_at(values_);
-      for_each_query([&](int64_t query, int64_t sample) {
-        dot(p_.grad_output.at<T>(image, query, head), sample);
-      });
-      find_slopes();
-      for_each_query(
-          [&](int64_t query, int64_t sample) { write_slopes(image, query, head, sample); });
-    }
+    PartialSums<T>& sums = sums_[p_.sums_index(task.image, head, task.query_part)];
+    sums.reach(block_.reach());
+    return {sums.pixel(0), head_size_, lost_.data()};
   }
 
-  // Adds one query's incoming gradient to its corners.
-  void spread(const T* gradient, int64_t first) const {
-    const int64_t last = first + block_.per_query;
-    for_each_vector<T>(head_size_, [&](int64_t at, auto lanes) {
-      const Vec<T> factor = load(gradient + at, lanes);
-      for (int64_t sample = first; sample < last; ++sample) {
-        unroll<kCorners>([&](auto c) {
-          add_to(block_.corner(sample, c) + at, block_.share(sample, c) * factor, lanes);
+  // Calls body(sample, its Corners, first channel, vectors of its query's gradient, their lanes).
+  template <class Body>
+  UNIHEAD_INLINE void for_each_run(Strided<const T> gradients, int64_t queries, Body body) const {
+    for (int64_t query = 0; query < queries; ++query) {
+      for_each_channel_run<T>(head_size_, [&](int64_t channel, auto vectors, auto lanes) {
+        Vec<T> factors[vectors];
+        unroll<vectors>([&](auto v) {
+          factors[v] = load(gradients.row(query) + channel + v * kLanes<T>, lanes);
         });
-      }
-    });
+        block_.for_each_sample(query, [&](int64_t sample, auto corners) {
+          body(sample, corners, channel, factors, lanes);
+        });
+      });
+    }
   }
 
-  // Dots one query's incoming gradient with each of its corners.
-  void dot(const T* gradient, int64_t first) {
-    for (int64_t sample = first; sample < first + block_.per_query; ++sample) {
-      Vec<T> products[kCorners] = {};
-      for_each_vector<T>(head_size_, [&](int64_t at, auto lanes) {
-        const Vec<T> factor = load(gradient + at, lanes);
-        unroll<kCorners>(
-            [&](auto c) { products[c] += factor * load(block_.corner(sample, c) + at, lanes); });
-      });
-      reduce_sums(products, dots_[sample].corner);
-    }
+  // Adds each query's incoming gradient to its corners.
+  __attribute__((flatten, noinline)) void spread(Strided<const T> gradients, int64_t queries,
+                                                 HeadPixels<T> pixels) const {
+    for_each_run(
+        gradients, queries,
+        [&]<int Vectors>(int64_t, auto corners, int64_t channel, Vec<T>(&factors)[Vectors],
+                         auto lanes) {
+          unroll<kCorners>([&](auto c) {
+            T* to = pixels[corners.pixel(c)] + channel;
+            const T share = corners.share(c);
+            unroll<Vectors>([&](auto v) { add_to(to + v * kLanes<T>, share * factors[v], lanes); });
+          });
+        });
+  }
+
+  // Dots it with each of them.
+  __attribute__((flatten, noinline)) void dot(Strided<const T> gradients, int64_t queries,
+                                              HeadPixels<T> pixels) {
+    Dots* const dots = dots_.data();
+    for_each_run(gradients, queries,
+                 [&]<int Vectors>(int64_t sample, auto corners, int64_t channel,
+                                  Vec<T>(&factors)[Vectors], auto lanes) {
+                   Vec<T> products[kCorners];
+                   unroll<kCorners>([&](auto c) {
+                     const T* from = pixels[corners.pixel(c)] + channel;
+                     products[c] = factors[0] * load(from, lanes);
+                     unroll<Vectors - 1>([&](auto v) {
+                       products[c] += factors[v + 1] * load(from + (v + 1) * kLanes<T>);
+                     });
+                   });
+                   if (channel == 0) return reduce_sums(products, dots[sample].corner);
+                   T more[kCorners];
+                   reduce_sums(products, more);
+                   unroll<kCorners>([&](auto c) { dots[sample].corner[c] += more[c]; });
+                 });
   }
 
   void find_slopes() const {
@@ -174,7 +227,7 @@ class BackwardWorker {
       Vec<T> dots[kCorners];
       std::memcpy(dots, &dots_[at], sizeof dots);
       transpose(dots);
-      const auto& samples = block_.bilinear[at / kLanes<T>];
+      const BilinearWeights<Vec<T>> samples{load(&block_.down[at]), load(&block_.right[at])};
       const Vec<T> weight = load(&block_.weight[at]);
       store(&grad_y_[at], weight * load(&block_.scale_y[at]) * samples.slope_y(dots));
       store(&grad_x_[at], weight * load(&block_.scale_x[at]) * samples.slope_x(dots));
@@ -186,6 +239,7 @@ class BackwardWorker {
     const int64_t samples = block_.per_query;
     if (p_.grad_locations) {
       T* to = p_.grad_locations.at<T>(image, query, head);
+      prefetch_run(to + block_.max_queries * p_.grad_locations.stride[1], 2 * samples);
 #pragma omp simd
       for (int64_t sample = 0; sample < samples; ++sample) {
         to[2 * sample] = grad_x_[first + sample];
@@ -195,8 +249,9 @@ class BackwardWorker {
     if (!p_.grad_weights) return;
     const T *weights = &block_.weight[first], *gradients = &grad_weight_[first];
     T* to = p_.grad_weights.at<T>(image, query, head);
+    prefetch_run(to + block_.max_queries * p_.grad_weights.stride[1], samples);
     Vec<T> products{};
-    for_each_vector<T>(samples, [&](int64_t at, auto lanes) {
+    for_each_vector<T>(p_.reference ? samples : 0, [&](int64_t at, auto lanes) {
       products += load(weights + at, lanes) * load(gradients + at, lanes);
     });
     const T mean = reduce_sum(products);
@@ -208,56 +263,63 @@ class BackwardWorker {
   }
 
   const BackwardParams& p_;
-  const int64_t head_size_, queries_;
+  const int64_t head_size_;
   const bool wants_slopes_;
+  PartialSums<T>* const sums_;
   SampleBlock<T> block_;
-  HeadPixels<T> values_, grad_values_;
+  ValueReader<T> values_;
+  std::vector<T> lost_;
   std::vector<Dots> dots_;
   Scratch<T> grad_y_, grad_x_, grad_weight_;
 };
 
-void forward(const DeformAttnForwardParams& p, const Window& window, const Context& context) {
-  const int64_t heads = p.value.size[2], queries = p.weights.size[1];
-  // The forward pass adds to nothing shared, so spare threads can split a head's queries.
-  const int64_t head_parts = window ? 1 : heads;
-  const int64_t parts = ceil_div(int64_t{context.threads}, p.value.size[0] * head_parts);
-  const int64_t part_queries = ceil_div(queries, parts);
+void forward(const ForwardParams& p, const Window& window, const Context& context) {
   with_real_type(p.value.dtype, [&]<class T>(T) {
-    parallel_workers(context, p.value.size[0] * head_parts * parts, [&] {
-      return [&, worker = ForwardWorker<T>(p, window, part_queries)](int64_t task) mutable {
-        worker.attend(task / parts / head_parts,
-                      Range::share(task / parts % head_parts, head_parts, heads),
-                      Range::share(task % parts, parts, queries));
-      };
-    });
+    p.split.run(p, context, [&] { return ForwardWorker<T>(p, window); });
+  });
+}
+
+template <class T>
+void add_up(const BackwardParams& p, const PartialSums<T>* sums, const Context& context) {
+  constexpr int64_t kPixels = 32;
+  const int64_t pixels = p.value.size[1], head_size = p.value.size[3];
+  const int64_t blocks = ceil_div(pixels, kPixels);
+  parallel_shares(context, p.value.size[0] * blocks, [&](Range items) {
+    const Scratch<T> totals(kPixels * head_size);
+    for (int64_t item = items.begin; item < items.end; ++item) {
+      const int64_t image = item / blocks;
+      const Range block = Range::block(item % blocks, kPixels, pixels);
+      for (int64_t head = 0; head < p.value.size[2]; ++head) {
+        std::fill_n(totals.data(), block.size() * head_size, T{});
+        for (int64_t part = 0; part < p.split.query_parts; ++part) {
+          sums[p.sums_index(image, head, part)].add_to_totals(block, totals.data());
+        }
+        copy_matrix<T>(block.size(), head_size, {totals.data(), head_size, 1},
+                       {p.grad_value.at<T>(image, block.begin, head), p.grad_value.stride[1], 1});
+      }
+    }
   });
 }
 
 void backward(const BackwardParams& p, const Window& window, const Context& context) {
-  const int64_t heads = p.value.size[2];
-  // The fewest parts that give every thread as many tasks as any other.
-  const int64_t even_parts = context.threads / std::gcd<int64_t>(context.threads, p.value.size[0]);
-  const int64_t parts = window ? std::min(heads, even_parts) : heads;
   with_real_type(p.value.dtype, [&]<class T>(T) {
-    const int64_t samples = repaying_samples(p, window, p.weights.size[1]);
-    if (p.grad_value && !HeadPixels<T>::copies(p.grad_value, samples)) {
-      constexpr int64_t kPiece = 1 << 16;  // Head by head, threads would share cache lines.
-      const int64_t count = p.value.size[0] * p.value.size[1] * heads * p.value.size[3];
-      parallel_for(context, ceil_div(count, kPiece), [&](int64_t piece) {
-        std::fill_n(p.grad_value.at<T>() + piece * kPiece, std::min(kPiece, count - piece * kPiece),
-                    T(0));
+    const auto [batch, pixels, heads, head_size] = p.value.size;
+    std::vector<PartialSums<T>> sums;
+    if (p.value_sums) {
+      for (int64_t index = 0; index < batch * heads * p.split.query_parts; ++index) {
+        sums.emplace_back(p.value_sums.at<T>() + index * pixels * head_size, head_size);
+      }
+    } else if (p.grad_value) {  // Head by head, threads would share cache lines.
+      parallel_shares(context, batch * pixels * heads * head_size, [&](Range share) {
+        std::fill_n(p.grad_value.at<T>() + share.begin, share.size(), T{});
       });
     }
-    parallel_workers(context, p.value.size[0] * parts, [&] {
-      return [&, worker = BackwardWorker<T>(p, window)](int64_t task) mutable {
-        worker.differentiate(task / parts, Range::share(task % parts, parts, heads));
-      };
-    });
+    p.split.run(p, context, [&] { return BackwardWorker<T>(p, window, sums.data()); });
+    if (p.value_sums) add_up(p, sums.data(), context);
   });
 }
 
-const AttentionKernels<DeformAttnForwardParams, forward> kForward("deform_attn_forward",
-                                                                  "dcnv3_forward");
+const AttentionKernels<ForwardParams, forward> kForward("deform_attn_forward", "dcnv3_forward");
 const AttentionKernels<BackwardParams, backward> kBackward("deform_attn_backward",
                                                            "dcnv3_backward");
 

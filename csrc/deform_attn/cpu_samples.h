@@ -2,7 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
+#include <limits>
 #include <vector>
 
 #include "cpu/copy.h"
@@ -13,60 +13,70 @@
 namespace unihead::cpu {
 
 // One head's channels of each pixel of one image, in `value` or its gradient.
-//
-// In the tensor, the other heads lie between them, so they map to a fraction of the cache's sets.
-// When each pixel is visited often, working on a dense copy is faster.
 template <class T>
 class HeadPixels {
  public:
-  HeadPixels(const Tensor<4>& tensor, int64_t samples)
-      : tensor_(tensor),
-        pixels_(tensor.size[1]),
-        head_size_(tensor.size[3]),
-        copies_(copies(tensor, samples)),
-        stride_(copies_ ? head_size_ : tensor.stride[1]),
-        copy_(copies_ ? pixels_ * head_size_ : 0),
-        off_map_(head_size_) {}
+  // `off_map` stands in for kOffMap: zeros to read, or a place for what is added to be lost.
+  HeadPixels(T* first, int64_t stride, T* off_map)
+      : first_(reinterpret_cast<uintptr_t>(first)),
+        step_(stride * sizeof(T)),
+        detour_(reinterpret_cast<uintptr_t>(off_map) - (first_ + kOffMap * step_)) {}
 
-  static bool copies(const Tensor<4>& tensor, int64_t samples) {
-    return samples >= 2 * tensor.size[1] && tensor.stride[1] != tensor.size[3];
-  }
-
-  void read(int64_t image, int64_t head) {
-    if (!select(image, head) || !copies_) return;
-    copy_matrix<T>(pixels_, head_size_, {home_, tensor_.stride[1], 1}, {data(), stride_, 1});
-  }
-
-  // Starts a copy at zero. Without one, the tensor itself must already be zero.
-  void clear(int64_t image, int64_t head) {
-    select(image, head);
-    if (copies_) std::fill_n(data(), pixels_ * head_size_, T(0));
-  }
-
-  void write_back() const {
-    if (!copies_) return;
-    copy_matrix<T>(pixels_, head_size_, {data(), stride_, 1}, {home_, tensor_.stride[1], 1});
-  }
-
-  T* data() const { return copies_ ? copy_.data() : home_; }
-  int64_t stride() const { return stride_; }
-  // Stands in for a corner off the map: zeros to read, or a place for what is added to be lost.
-  T* off_map() { return off_map_.data(); }
-
-  // Returns whether that is a change. It leaves a copy as it is.
-  bool select(int64_t image, int64_t head) {
-    return std::exchange(home_, tensor_.at<T>(image, 0, head)) != tensor_.at<T>(image, 0, head);
+  // With no branch, since on a coarse level it is a toss-up whether a corner is on the map.
+  UNIHEAD_INLINE T* operator[](int64_t pixel) const {
+    return reinterpret_cast<T*>(first_ + pixel * step_ + (pixel >> 63 & detour_));
   }
 
  private:
-  const Tensor<4>& tensor_;
-  const int64_t pixels_, head_size_;
-  const bool copies_;
-  const int64_t stride_;
-  Scratch<T> copy_;
-  std::vector<T> off_map_;
-  T* home_ = nullptr;
+  uintptr_t first_, step_, detour_;
 };
+
+// In the tensor, the other heads lie between one head's pixels, so they map to a fraction of the
+// cache's sets. When each pixel is visited often, reading a dense copy is faster.
+template <class T>
+class ValueReader {
+ public:
+  ValueReader(const Tensor<4>& value, int64_t samples)
+      : value_(value),
+        copies_(samples >= 2 * value.size[1] && value.stride[1] != value.size[3]),
+        copy_(copies_ ? value.size[1] * value.size[3] : 0),
+        zeros_(value.size[3]) {}
+
+  HeadPixels<T> pixels_of(int64_t image, int64_t head) {
+    T* const first = value_.at<T>(image, 0, head);
+    if (!copies_) return {first, value_.stride[1], zeros_.data()};
+    const int64_t head_size = value_.size[3];
+    if (std::exchange(copied_, first) != first) {
+      copy_matrix<T>(value_.size[1], head_size, {first, value_.stride[1], 1},
+                     {copy_.data(), head_size, 1});
+    }
+    return {copy_.data(), head_size, zeros_.data()};
+  }
+
+ private:
+  const Tensor<4>& value_;
+  const bool copies_;
+  Scratch<T> copy_;
+  std::vector<T> zeros_;
+  T* copied_ = nullptr;
+};
+
+// Covers a head with body(first channel, a constant number of vectors, the lanes of each).
+template <class T, class Body>
+UNIHEAD_INLINE void for_each_channel_run(int64_t head_size, Body body) {
+  constexpr std::integral_constant<int, kLanes<T>> kWhole;
+  int64_t at = 0;
+  for (; at + 4 * kWhole <= head_size; at += 4 * kWhole) {
+    body(at, std::integral_constant<int, 4>{}, kWhole);
+  }
+  if (at + 2 * kWhole <= head_size) {
+    body(at, std::integral_constant<int, 2>{}, kWhole);
+    at += 2 * kWhole;
+  }
+  for_each_vector<T>(head_size - at, [&](int64_t more, auto lanes) {
+    body(at + more, std::integral_constant<int, 1>{}, lanes);
+  });
+}
 
 // The samples of a few queries of one head. They are kept as parallel arrays, so that their
 // positions and corners are worked out a vector at a time.
@@ -75,8 +85,15 @@ class SampleBlock {
  public:
   using Ints = IntVec<T>;
   using Int = Lane<Ints>;
-  // Clang would work out pointers one lane at a time, and a plain integer could alias the sizes.
-  enum class Address : intptr_t {};
+
+  // A sample's weight times each corner's, and each corner's pixel among all levels' or kOffMap.
+  struct Corners {
+    const T* shares;
+    const Int* pixels;
+
+    T share(int corner) const { return shares[corner * kLanes<T>]; }
+    int64_t pixel(int corner) const { return pixels[corner * kLanes<T>]; }
+  };
 
   SampleBlock(const DeformAttnParams& p, const Window& window)
       : per_query(p.weights.size[3]),
@@ -85,13 +102,17 @@ class SampleBlock {
         weight(capacity),
         scale_y(capacity),
         scale_x(capacity),
-        bilinear(capacity / kLanes<T>),
+        down(capacity),
+        right(capacity),
         p_(p),
         window_(window),
         y_(capacity),
         x_(capacity),
-        corners_(kCorners * capacity),
+        pixels_(kCorners * capacity),
         shares_(kCorners * capacity) {
+    if (p.value.size[1] > std::numeric_limits<int32_t>::max()) {
+      throw std::length_error("the levels of one image have more than 2^31 pixels in all");
+    }
     for (int level = 0; level < p.points.count; ++level) levels_[level] = p.level(level);
     for (int64_t query = 0; query < max_queries; ++query) {
       for (int level = 0; level < p.points.count; ++level) {
@@ -114,7 +135,7 @@ class SampleBlock {
         prefetch_run(weights + max_queries * p_.weights.stride[1], per_query);
       }
       if (window_) {
-        collect_taps(first_query + query, locations, weights, query * per_query);
+        collect_taps(image, head, first_query + query, locations, weights, query * per_query);
       } else if (p_.reference) {
         place_around_reference(image, first_query + query, locations, query * per_query);
         softmax(weights, &weight[query * per_query]);
@@ -124,51 +145,58 @@ class SampleBlock {
     }
     count = queries * per_query;
     if (window_) place_taps();
-    for (int64_t at = 0; at < count; at += kLanes<T>) {
-      const Bilinear<Vec<T>, Ints> samples(load(&y_[at]), load(&x_[at]), load(&height_[at]),
-                                           load(&width_[at]));
-      bilinear[at / kLanes<T>] = samples;
-      unroll<kCorners>([&](auto c) {
-        store(&shares_[c * capacity + at], load(&weight[at]) * samples.weight(c));
-      });
+    find_corners();
+  }
+
+  // Calls body(sample, its Corners) for one query of the block.
+  template <class Body>
+  UNIHEAD_INLINE void for_each_sample(int64_t query, Body body) const {
+    const T* const shares = shares_.data();
+    const Int* const pixels = pixels_.data();
+    const uint64_t first = query * per_query, end = first + per_query;
+    for (uint64_t sample = first; sample < end; ++sample) {
+      const uint64_t at = sample + sample / kLanes<T> * kLanes<T> * (kCorners - 1);
+      body(sample, Corners{shares + at, pixels + at});
     }
   }
 
-  // Makes `corner` point into these pixels.
-  void aim_at(HeadPixels<T>& pixels) {
-    const auto data = std::bit_cast<intptr_t>(pixels.data());
-    const auto off_map = std::bit_cast<intptr_t>(pixels.off_map());
-    const int64_t stride = pixels.stride() * sizeof(T), samples = count;
-    for (int64_t at = 0; at < samples; at += kLanes<T>) {
-      for (int c = 0; c < kCorners; ++c) {
-        const auto indices =
-            std::bit_cast<std::array<Int, kLanes<T>>>(bilinear[at / kLanes<T>].pixel[c]);
-        const int64_t* start = &start_[at];
-        Address* to = &corners_[c * capacity + at];
-#pragma omp simd
-        for (int lane = 0; lane < kLanes<T>; ++lane) {
-          const int64_t pixel = indices[lane], offset = (start[lane] + pixel) * stride;
-          to[lane] = Address{pixel == kOffMap ? off_map : data + offset};
-        }
-      }
+  // The pixels that the block's corners touch.
+  Range reach() const {
+    Ints first = Ints{} + std::numeric_limits<int32_t>::max(), last = Ints{} + kOffMap;
+    for (int64_t at = 0; at < kCorners * round_up(count, kLanes<T>); at += kLanes<T>) {
+      const Ints pixel = load(&pixels_[at]);
+      first = pixel == kOffMap ? first : min(first, pixel);
+      last = max(last, pixel);
     }
+    return {reduce_min(first), int64_t{reduce_max(last)} + 1};
   }
-
-  T* corner(int64_t sample, int corner) const {
-    return std::bit_cast<T*>(corners_[corner * capacity + sample]);
-  }
-  // The sample's weight times the corner's.
-  T share(int64_t sample, int corner) const { return shares_[corner * capacity + sample]; }
 
   const int64_t per_query, max_queries, capacity;
   int64_t count = 0;
   std::vector<T> weight;
   std::vector<T> scale_y, scale_x;  // A position's derivative with respect to its location.
-  Scratch<Bilinear<Vec<T>, Ints>> bilinear;
+  Scratch<T> down, right;
 
  private:
-  static void prefetch_run(const T* first, int64_t count) {
-    for (int64_t at = 0; at < count; at += 64 / sizeof(T)) prefetch(first + at);
+  __attribute__((flatten)) void find_corners() const {
+    // Copies, which the stores cannot be thought to change.
+    const T *y = y_.data(), *x = x_.data(), *weights = weight.data();
+    const Int *height = height_.data(), *width = width_.data(), *start = start_.data();
+    T *shares = shares_.data(), *downs = down.data(), *rights = right.data();
+    Int* pixels = pixels_.data();
+    for (int64_t at = 0, end = count; at < end; at += kLanes<T>) {
+      const Bilinear<Vec<T>, Ints> samples(load(y + at), load(x + at), load(height + at),
+                                           load(width + at));
+      const Vec<T> factor = load(weights + at);
+      const Ints first = load(start + at);
+      store(downs + at, samples.down);
+      store(rights + at, samples.right);
+      unroll<kCorners>([&](auto c) {
+        const Ints pixel = samples.pixel[c];
+        store(shares + kCorners * at + c * kLanes<T>, factor * samples.weight(c));
+        store(pixels + kCorners * at + c * kLanes<T>, pixel == kOffMap ? pixel : first + pixel);
+      });
+    }
   }
 
   UNIHEAD_INLINE void set(int64_t index, const T* location, Placement<T> along_x,
@@ -218,9 +246,13 @@ class SampleBlock {
   }
 
   // Nine taps fill vectors badly, so they are only copied here, and placed a block at a time.
-  void collect_taps(int64_t query, const T* offsets, const T* weights, int64_t first) {
+  void collect_taps(int64_t image, int64_t head, int64_t query, const T* offsets, const T* weights,
+                    int64_t first) {
     const int pixel = static_cast<int>(query), width = window_.output_width;
     const Window::Point centre = window_.centre(pixel / width, pixel % width);
+    // Most samples fall within a few rows, so those further down are about to be read.
+    const int64_t below = (centre.y + int64_t{6}) * levels_[0].width + centre.x;
+    prefetch_run(p_.value.at<T>(image, below, head), p_.value.size[3]);
     for_each_vector<T>(2 * per_query, [&](int64_t at, auto lanes) {
       store(&offsets_[2 * first + at], load(offsets + at, lanes), lanes);
     });
@@ -256,11 +288,11 @@ class SampleBlock {
   const DeformAttnParams& p_;
   const Window& window_;
   DeformAttnParams::Level levels_[kMaxLevels];
-  std::vector<Int> height_, width_;
-  std::vector<int64_t> start_;
+  std::vector<Int> height_, width_, start_;
   std::vector<T> y_, x_;
   std::vector<T> offsets_, reach_y_, reach_x_;  // With a window. The reach is scaled.
-  Scratch<Address> corners_;
+  // (vector of samples, corner, lane)
+  Scratch<Int> pixels_;
   Scratch<T> shares_;
 };
 

@@ -1,314 +1,341 @@
-// The gradients of deformable convolution on the CPU. Tasks own blocks of input channels, so no two
-// add to the same number, and the result is the same on every run.
+// The gradients of deformable convolution on the CPU.
 //
-// Input, offset and mask: a task is an image and a block. For each tile of pixels and each tap, it
-// multiplies the incoming gradient by the weights, which gives the samples' gradient. One sweep
-// then spreads that over the corners, and dots it with them.
+// A task owns one plane, for one part of the output's tiles. For each tile and slab, it multiplies
+// the incoming gradient by the weights, which gives the samples' gradient. It spreads that over the
+// corners, and dots it with them. It also gathers the samples again, for the weights' gradient.
 //
-// Weight: a task is a tap and a block. It gathers each tile again, and multiplies it by the
-// transposed incoming gradient.
-#include "cpu/copy.h"
-#include "cpu/parallel.h"
+// Every task adds to sums of its own, which a second step adds up in a fixed order. So the result
+// is the same on every run.
+#include "cpu/packing.h"
+#include "cpu/pairs.h"
+#include "cpu/partial_sums.h"
 #include "deform_conv/cpu_tile.h"
+#include "deform_conv/cpu_weights.h"
 
 namespace unihead::cpu {
 namespace {
 
-struct BackwardParams : DeformConvParams {
+struct Params : DeformConvParams {
   UNIHEAD_KEYWORDS(
+    PlaneParams cpu;
     Tensor<4> weight;
     Tensor<3> grad_output;
     OptionalTensor<3> grad_input, grad_offset, grad_mask;
     OptionalTensor<4> grad_weight;
+
+    int64_t parts;
+    // The tasks' sums, for the gradients that are wanted.
+    // As `planes`, for each overlap of a part and an image. Both rise, so their sum names it.
+    OptionalTensor<4> plane_sums;
+    // (tiles, planes of an offset group, the offset's and then the mask's channels, a tile's pixels)
+    OptionalTensor<4> slopes;
+    OptionalTensor<3> weight_sums;  // (parts, all slabs' rows, a group's outputs)
   )
+
+  int64_t tiles_per_image() const { return ceil_div(offset.size[1], kTilePixels); }
+  int64_t tiles() const { return offset.size[0] * tiles_per_image(); }
+  int64_t image_of(int64_t tile) const { return tile / tiles_per_image(); }
+  Range pixels_of(int64_t tile) const {
+    return Range::block(tile % tiles_per_image(), kTilePixels, offset.size[1]);
+  }
 };
 
-// The widest block, up to `widest`, that still gives every thread a task.
-int64_t block_width(int64_t widest, int64_t channels, int64_t tasks_per_block, int threads) {
-  int64_t width = widest;
-  while (width > 16 && ceil_div(channels, width) * tasks_per_block < threads) width /= 2;
-  return width;
+// One vector of a sample's gradient, without any of the next sample's.
+template <class Vectors, class V = typename Vectors::V>
+UNIHEAD_INLINE V own_lanes(Vectors vectors, const Lane<V>* gradient, int64_t at) {
+  return lane_numbers<V>() < Lane<V>(vectors.channels - at) ? load_as<V>(gradient + at) : V{};
 }
 
-// One tap's weights for some channels of one group, as a matrix of outputs × channels.
-template <class T>
-Strided<T> weight_matrix(const BackwardParams& p, const Tensor<4>& weight, int64_t group, int tap,
-                         int64_t first_channel) {
-  T* first = weight.at<std::remove_const_t<T>>(group * (weight.size[0] / p.groups),
-                                               first_channel - group * weight.size[1],
-                                               tap / p.kernel_w, tap % p.kernel_w);
-  return {first, weight.stride[0], weight.stride[1]};
-}
-
-template <class T>
-class DataGradients {
- public:
-  DataGradients(const BackwardParams& p, const Context& context)
-      : p_(p),
-        sizes_(p),
-        wants_slopes_(p.grad_offset || p.grad_mask),
-        is_narrow_(sizes_.taps_at_once > 1),
-        width_(is_narrow_ ? std::max<int64_t>(1, sizes_.channels)
-                          : block_width(64, sizes_.channels, sizes_.batch, context.threads)),
-        blocks_(ceil_div(sizes_.channels, width_)),
-        weights_(blocks_ * p.taps() * sizes_.group_outputs * width_),
-        slopes_(wants_slopes_
-                    ? (blocks_ + p.offset_groups - 1) * sizes_.batch * p.taps() * sizes_.pixels
-                    : 0) {}
-
-  void compute(const Context& context) {
-    parallel_for(context, blocks_, [&](int64_t block) { pack_weights(block); });
-    parallel_workers(context, sizes_.batch * blocks_, [&] {
-      return [&, tile = Scratch<T>(kTilePixels * kTileStride)](int64_t task) {
-        sweep(task / blocks_, task % blocks_, tile.data());
-      };
+// Dots each sample's gradient with its corners.
+template <class T, class Vectors>
+__attribute__((flatten, noinline)) void dot(const Strip<T>& strip, Vectors vectors, const T* plane,
+                                            const T* gradients, T (*dots)[kCorners]) {
+  using V = typename Vectors::V;
+  strip.for_each_sample(gradients, vectors.channels, [&](int64_t sample, const T* gradient) {
+    const auto from = strip.corners(sample, vectors, plane);
+    V products[kCorners] = {};
+    vectors.for_each([&](int64_t at) {
+      const V factor = own_lanes(vectors, gradient, at);
+      unroll<kCorners>([&](auto c) { products[c] += factor * load_as<V>(from[c] + at); });
     });
-    if (!wants_slopes_) return;
-    const int64_t tiles = ceil_div(sizes_.pixels, kTilePixels);
-    parallel_for(context, sizes_.batch * tiles, [&](int64_t task) {
-      sum_slopes(task / tiles, Range::block(task % tiles, kTilePixels, sizes_.pixels));
-    });
-  }
-
- private:
-  using Sample = typename PixelTile<T>::Sample;
-
-  // What some channels of one sample add to the gradients of its offset and mask.
-  struct Slopes {
-    T y, x, mask;
-  };
-
-  Range channels_of(int64_t block) const { return Range::block(block, width_, sizes_.channels); }
-
-  int64_t tap_stride() const { return is_narrow_ ? width_ : sizes_.group_outputs * width_; }
-  int64_t output_stride() const { return is_narrow_ ? p_.taps() * width_ : width_; }
-  T* weights_of(int64_t block, int64_t tap) const {
-    return &weights_[block * p_.taps() * sizes_.group_outputs * width_ + tap * tap_stride()];
-  }
-
-  // Blocks and offset groups both rise with the channel, so their sum names their overlap.
-  Slopes* slopes_of(int64_t block, int64_t offset_group, int64_t image, int tap) const {
-    const int64_t overlap = block + offset_group;
-    return &slopes_[((overlap * sizes_.batch + image) * p_.taps() + tap) * sizes_.pixels];
-  }
-
-  void pack_weights(int64_t block) {
-    const Range channels = channels_of(block);
-    channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
-      // In either layout, one output's weights are a matrix of taps × channels.
-      const int64_t tap_step = p_.weight.stride[1] == 1 ? sizes_.group_channels : 1;
-      const Strided<const T> from = weight_matrix<const T>(p_, p_.weight, group, 0, part.begin);
-      T* to = weights_of(block, 0) + (part.begin - channels.begin);
-      for (int64_t output = 0; output < sizes_.group_outputs; ++output) {
-        copy_matrix<T>(p_.taps(), part.size(), {from.row(output), tap_step, from.column_stride},
-                       {to + output * output_stride(), tap_stride(), 1});
-      }
-    });
-  }
-
-  void sweep(int64_t image, int64_t block, T* grad_samples) {
-    const Range channels = channels_of(block);
-    for (int64_t pixel = 0; p_.grad_input && pixel < p_.input.size[1]; ++pixel) {
-      std::fill_n(p_.grad_input.at<T>(image, pixel, channels.begin), channels.size(), T(0));
-    }
-    Range{0, sizes_.pixels}.for_each_block(kTilePixels, [&](Range pixels) {
-      const PixelTile<T> tile(p_, image, pixels);
-      for (int tap = 0; tap < p_.taps(); ++tap) {
-        const int64_t place = tap % sizes_.taps_at_once;
-        if (place == 0) {
-          const Range taps =
-              Range::block(tap / sizes_.taps_at_once, sizes_.taps_at_once, p_.taps());
-          multiply(image, pixels, block, taps, grad_samples);
-        }
-        const T* of_tap = grad_samples + place * channels.size();
-        channels.for_each_group(sizes_.offset_group_channels, [&](int64_t group, Range run) {
-          tile.for_each_sample(group, tap, [&](int index, const Sample& sample) {
-            const T* gradient = of_tap + index * kTileStride + (run.begin - channels.begin);
-            if (p_.grad_input) spread(tile, sample, run, gradient);
-            if (wants_slopes_) {
-              slopes_of(block, group, image, tap)[pixels.begin + index] =
-                  slopes(tile, sample, run, gradient);
-            }
-          });
-        });
-      }
-    });
-  }
-
-  void multiply(int64_t image, Range pixels, int64_t block, Range taps, T* grad_samples) const {
-    const Range channels = channels_of(block);
-    if (sizes_.is_depthwise()) {
-      return multiply_elements<T>(
-          pixels.size(), channels.size(),
-          {p_.grad_output.at<T>(image, pixels.begin, channels.begin), p_.grad_output.stride[1], 1},
-          {weights_of(block, taps.begin), 0, 1}, {grad_samples, kTileStride, 1},
-          /*accumulate=*/false);
-    }
-    channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
-      matmul<T>({.rows = pixels.size(),
-                 .columns = taps.size() * part.size(),
-                 .depth = sizes_.group_outputs,
-                 .a = p_.grad_output.at<T>(image, pixels.begin, group * sizes_.group_outputs),
-                 .a_row_stride = p_.grad_output.stride[1],
-                 .a_depth_stride = 1,
-                 .b = weights_of(block, taps.begin) + (part.begin - channels.begin),
-                 .b_stride = output_stride(),
-                 .c = grad_samples + (part.begin - channels.begin),
-                 .c_stride = kTileStride,
-                 .accumulate = false});
-    });
-  }
-
-  UNIHEAD_INLINE void spread(const PixelTile<T>& tile, const Sample& sample, Range run,
-                             const T* gradient) const {
-    unroll<kCorners>([&](auto corner) {
-      T* to = tile.template corner<T>(p_.grad_input, sample, corner, run.begin, nullptr);
-      if (!to) return;
-      const T share = sample.gain * sample.bilinear.weight(corner);
-      // Neighbouring corners' vectors would overlap, and wait for each other.
-      if (run.size() < 4) {
-        for (int64_t at = 0; at < run.size(); ++at) to[at] += share * gradient[at];
-        return;
-      }
-      for_each_vector<T>(run.size(), [&](int64_t at, auto lanes) {
-        add_to(to + at, share * load(gradient + at, lanes), lanes);
-      });
-    });
-  }
-
-  UNIHEAD_INLINE Slopes slopes(const PixelTile<T>& tile, const Sample& sample, Range run,
-                               const T* gradient) const {
-    const T* from[kCorners];
-    unroll<kCorners>(
-        [&](auto c) { from[c] = tile.corner(p_.input, sample, c, run.begin, tile.kZeros); });
-    Vec<T> products[kCorners] = {};
-    for_each_vector<T>(run.size(), [&](int64_t at, auto lanes) {
-      const Vec<T> factor = load(gradient + at, lanes);
-      unroll<kCorners>([&](auto c) { products[c] += factor * load(from[c] + at, lanes); });
-    });
-    T dots[kCorners];
-    reduce_sums(products, dots);
-    return {sample.gain * sample.bilinear.slope_y(dots),
-            sample.gain * sample.bilinear.slope_x(dots), sample.bilinear.blend(dots)};
-  }
-
-  void sum_slopes(int64_t image, Range pixels) const {
-    for (int group = 0; group < p_.offset_groups; ++group) {
-      const Range channels = Range::block(group, sizes_.offset_group_channels, sizes_.channels);
-      for (int tap = 0; tap < p_.taps(); ++tap) {
-        Slopes sums[kTilePixels] = {};
-        channels.for_each_group(width_, [&](int64_t block, Range) {
-          const Slopes* parts = slopes_of(block, group, image, tap) + pixels.begin;
-          for (int index = 0; index < pixels.size(); ++index) {
-            sums[index].y += parts[index].y;
-            sums[index].x += parts[index].x;
-            sums[index].mask += parts[index].mask;
-          }
-        });
-        const int64_t channel = int64_t{group} * p_.taps() + tap;
-        for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
-          const Slopes& sum = sums[pixel - pixels.begin];
-          if (p_.grad_offset) {
-            *p_.grad_offset.at<T>(image, pixel, 2 * channel) = sum.y;
-            *p_.grad_offset.at<T>(image, pixel, 2 * channel + 1) = sum.x;
-          }
-          if (p_.grad_mask) *p_.grad_mask.at<T>(image, pixel, channel) = sum.mask;
-        }
-      }
-    }
-  }
-
-  const BackwardParams& p_;
-  const ConvSizes sizes_;
-  const bool wants_slopes_, is_narrow_;
-  const int64_t width_, blocks_;
-  // (block, tap, a group's outputs, width), or with the middle two exchanged if narrow.
-  Scratch<T> weights_;
-  Scratch<Slopes> slopes_;  // (overlap of a block and an offset group, image, tap, pixel)
-};
-
-template <class T>
-class WeightGradientWorker {
- public:
-  explicit WeightGradientWorker(const BackwardParams& p)
-      : p_(p),
-        sizes_(p),
-        across_outputs_(sizes_.group_channels < std::min<int64_t>(sizes_.group_outputs, kLanes<T>)),
-        samples_(kTilePixels * kTileStride),
-        sums_(sizes_.group_outputs * kTileStride) {}
-
-  void compute(Range taps, Range channels) {
-    std::fill_n(sums_.data(), sizes_.group_outputs * kTileStride, T(0));
-    for (int64_t image = 0; image < sizes_.batch; ++image) {
-      Range{0, sizes_.pixels}.for_each_block(kTilePixels, [&](Range pixels) {
-        PixelTile<T>(p_, image, pixels).gather(taps, channels, samples_.data());
-        add_tile(p_.grad_output.at<T>(image, pixels.begin), pixels.size(), taps.size(), channels);
-      });
-    }
-    channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
-      for (int tap = taps.begin; tap < taps.end; ++tap) {
-        copy_matrix<T>(
-            sizes_.group_outputs, part.size(),
-            sums_from((tap - taps.begin) * channels.size() + part.begin - channels.begin),
-            weight_matrix<T>(p_, p_.grad_weight, group, tap, part.begin));
-      }
-    });
-  }
-
- private:
-  // The matrix of outputs × channels, from a channel of the block on.
-  Strided<T> sums_from(int64_t channel) const {
-    if (across_outputs_) return {&sums_[channel * sizes_.group_outputs], 1, sizes_.group_outputs};
-    return {&sums_[channel], kTileStride, 1};
-  }
-
-  void add_tile(const T* gradient, int64_t pixels, int64_t taps, Range channels) const {
-    const int64_t stride = p_.grad_output.stride[1], outputs = sizes_.group_outputs;
-    if (sizes_.is_depthwise()) {
-      return multiply_elements<T>(pixels, channels.size(), {gradient + channels.begin, stride, 1},
-                                  {samples_.data(), kTileStride, 1}, {sums_.data(), 0, 1},
-                                  /*accumulate=*/true);
-    }
-    channels.for_each_group(sizes_.group_channels, [&](int64_t group, Range part) {
-      const T *of_group = gradient + group * outputs,
-              *samples = &samples_[part.begin - channels.begin];
-      T* sums = sums_from(part.begin - channels.begin).data;
-      if (across_outputs_) {
-        matmul<T>({taps * part.size(), outputs, pixels, samples, 1, kTileStride, of_group, stride,
-                   sums, outputs, true});
-      } else {
-        matmul<T>({outputs, taps * part.size(), pixels, of_group, 1, stride, samples, kTileStride,
-                   sums, kTileStride, true});
-      }
-    });
-  }
-
-  const BackwardParams& p_;
-  const ConvSizes sizes_;
-  const bool across_outputs_;  // Vectors run along the outputs, if the channels would not fill one.
-  Scratch<T> samples_, sums_;
-};
-
-template <class T>
-void weight_gradient(const BackwardParams& p, const Context& context) {
-  const int64_t channels = p.input.size[2];
-  // Several tasks for each thread, since a single extra one would leave the others waiting.
-  const int64_t width = block_width(kMaxBlockChannels, channels, p.taps(), 4 * context.threads);
-  const int64_t taps =
-      std::min<int64_t>(ConvSizes(p).taps_at_once, ceil_div(p.taps(), context.threads));
-  const int64_t runs = ceil_div(p.taps(), taps);
-  parallel_workers(context, ceil_div(channels, width) * runs, [&] {
-    return [&, worker = WeightGradientWorker<T>(p)](int64_t task) mutable {
-      worker.compute(Range::block(task % runs, taps, p.taps()),
-                     Range::block(task / runs, width, channels));
-    };
+    reduce_sums(products, dots[sample]);
   });
 }
 
-void backward(const BackwardParams& p, const Context& context) {
-  with_real_type(p.input.dtype, [&]<class T>(T) {
-    if (p.grad_input || p.grad_offset || p.grad_mask) DataGradients<T>(p, context).compute(context);
-    if (p.grad_weight) weight_gradient<T>(p, context);
+// The pixels of a plane that samples on the map touch.
+template <class T>
+Range reach_of(const Strip<T>& strip) {
+  using Ints = IntVec<T>;
+  Ints first = Ints{} + std::numeric_limits<int32_t>::max(), last{};
+  for (int at = 0; at < strip.taps * kStripPixels; at += kLanes<T>) {
+    const Ints bottom = load(strip.bottom + at);
+    first = bottom == 0 ? first : min(first, load(strip.top + at));
+    last = max(last, bottom);
+  }
+  return {reduce_min(first), int64_t{reduce_max(last)} + 2};
+}
+
+// Adds each sample's gradient to its corners.
+template <class T, class Vectors>
+__attribute__((flatten, noinline)) void spread(const Strip<T>& strip, Vectors vectors,
+                                               const T* gradients, PartialSums<T>& sums) {
+  using V = typename Vectors::V;
+  sums.reach(reach_of(strip));
+  T* const plane = sums.pixel(0);
+  strip.for_each_sample(gradients, vectors.channels, [&](int64_t sample, const T* gradient) {
+    const auto to = strip.corners(sample, vectors, plane);
+    const auto shares = strip.shares(sample);
+    vectors.for_each([&](int64_t at) {
+      const V factor = own_lanes(vectors, gradient, at);
+      unroll<kCorners>(
+          [&](auto c) { store_as(to[c] + at, load_as<V>(to[c] + at) + shares[c] * factor); });
+    });
+  });
+}
+
+template <class T>
+class Task {
+ public:
+  // `sums` has one entry for each plane of `p.plane_sums`.
+  Task(const Params& p, const Planes<T>& planes, int64_t plane, int64_t part, PartialSums<T>* sums)
+      : p_(p),
+        sizes_(p),
+        planes_(planes),
+        plane_(plane),
+        part_(part),
+        channels_(planes.channels_of(plane)),
+        outputs_{channels_.begin / sizes_.group_channels * sizes_.group_outputs,
+                 ceil_div(channels_.end, sizes_.group_channels) * sizes_.group_outputs},
+        wants_samples_gradient_(p.plane_sums || p.slopes),
+        sums_(sums),
+        weights_(wants_samples_gradient_ ? channels_.size() * p.taps() * sizes_.group_outputs : 0),
+        samples_(kTilePixels * kTileStride),
+        grad_samples_(kTilePixels * kTileStride),
+        gradient_(outputs_.size()),
+        paired_gradient_(p.cpu.is_paired ? outputs_.size() : 0),
+        tile_(p, planes) {
+    std::fill_n(grad_samples_.data(), kTilePixels * kTileStride, T{});
+  }
+
+  void run() {
+    if (wants_samples_gradient_) planes_.for_each_slab(plane_, [&](Slab slab) { pack(slab); });
+    const Range tiles = Range::share(part_, p_.parts, p_.tiles());
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+      const int64_t image = p_.image_of(tile);
+      const Range pixels = p_.pixels_of(tile);
+      PartialSums<T>* sums =
+          p_.plane_sums ? &sums_[(part_ + image) * planes_.count + plane_] : nullptr;
+      if (sums && (tile == tiles.begin || pixels.begin == 0)) {
+        *sums = {p_.plane_sums.at<T>(part_ + image, plane_), planes_.width};
+        std::fill(sums->pixel(0), sums->pixel(2), T{});  // What is off the map is lost there.
+      }
+      tile_.move_to(image, pixels);
+      read_gradient(image, pixels);
+      planes_.for_each_slab(plane_, [&](const Slab& slab) {
+        if (wants_samples_gradient_) differentiate_samples(slab, pixels.size());
+        visit_samples(slab, tile, sums);
+        if (p_.weight_sums) add_weight_gradient(slab, pixels.size(), tile > tiles.begin);
+      });
+    }
+  }
+
+ private:
+  // A slab's weights, as (a group's outputs, its rows).
+  Strided<T> weights_of(const Slab& slab) const {
+    return {&weights_[slab.taps.begin * channels_.size() * sizes_.group_outputs], slab.depth(), 1};
+  }
+
+  void pack(const Slab& slab) const {
+    const Strided<T> matrix = weights_of(slab);
+    WeightBlock<T>(p_.weight, channels_, slab.taps, {0, sizes_.group_outputs}, matrix.transposed())
+        .pack(sizes_);
+    if (p_.cpu.is_paired) pair_rows(sizes_.group_outputs, slab.depth(), matrix, matrix);
+  }
+
+  // One multiplication sums over its outputs, and the other over its pixels.
+  void read_gradient(int64_t image, Range pixels) const {
+    TokenWindow{p_.grad_output, image, pixels, outputs_}.read(gradient_.view());
+    if (!p_.cpu.is_paired) return;
+    pair_rows(pixels.size(), outputs_.size(), gradient_.view(), paired_gradient_.view());
+    pair_columns(pixels.size(), outputs_.size(), gradient_.view());
+  }
+
+  int64_t depth(int64_t steps) const { return p_.cpu.is_paired ? paired_depth(steps) : steps; }
+
+  void differentiate_samples(const Slab& slab, int64_t pixels) const {
+    const Strided<T> weights = weights_of(slab);
+    if (sizes_.is_depthwise()) {
+      return multiply_elements<T>(pixels, slab.depth(), gradient_.view(), {weights.data, 0, 1},
+                                  {grad_samples_.data(), kTileStride, 1}, /*accumulate=*/false);
+    }
+    sizes_.for_each_group(slab, [&](int64_t group, Range rows) {
+      matmul<T>({.rows = pixels,
+                 .columns = rows.size(),
+                 .depth = depth(sizes_.group_outputs),
+                 .a = gradient_.row(0) + (group * sizes_.group_outputs - outputs_.begin),
+                 .a_row_stride = gradient_.stride,
+                 .a_depth_stride = 1,
+                 .b = weights.data + rows.begin,
+                 .b_stride = weights.row_stride,
+                 .c = &grad_samples_[rows.begin],
+                 .c_stride = kTileStride,
+                 .accumulate = false,
+                 .is_paired = p_.cpu.is_paired});
+    });
+  }
+
+  void visit_samples(const Slab& slab, int64_t tile, PartialSums<T>* sums) {
+    const T* plane = planes_.data(p_.image_of(tile), plane_);
+    tile_.for_each_strip(slab, [&](const Strip<T>& strip, auto vectors) {
+      if (slab.taps.end == p_.taps()) tile_.prefetch_next(p_.grad_output, outputs_);
+      if (p_.weight_sums) strip.gather(vectors, plane, samples_.data());
+      if (p_.slopes) {
+        dot(strip, vectors, plane, grad_samples_.data(), dots_);
+        write_slopes(strip, slab, tile);
+      }
+      if (sums) spread(strip, vectors, grad_samples_.data(), *sums);
+    });
+  }
+
+  void write_slopes(const Strip<T>& strip, const Slab& slab, int64_t tile) const {
+    const int64_t first = plane_ / planes_.per_offset_group * p_.taps() + slab.taps.begin;
+    const Strided<T> rows{p_.slopes.at<T>(tile, plane_ % planes_.per_offset_group, 0, strip.first),
+                          p_.slopes.stride[2], 1};
+    const Strided<T> of_offset = rows.from(2 * first, 0);
+    const Strided<T> of_mask = rows.from(p_.offset.size[2] + first, 0);
+    for (int tap = 0; tap < strip.taps; ++tap) {
+      for_each_vector<T>(strip.pixels, [&](int64_t pixel, auto lanes) {
+        const int64_t at = tap * kStripPixels + pixel;
+        Vec<T> dots[kCorners];
+        std::memcpy(dots, &dots_[at], sizeof dots);
+        transpose(dots);
+        const BilinearWeights<Vec<T>> position{load(strip.down + at), load(strip.right + at)};
+        const Vec<T> gain = load(strip.gain + at);
+        store(of_offset.row(2 * tap) + pixel, gain * position.slope_y(dots), lanes);
+        store(of_offset.row(2 * tap + 1) + pixel, gain * position.slope_x(dots), lanes);
+        store(of_mask.row(tap) + pixel, position.blend(dots), lanes);
+        for (T* row : {of_offset.row(2 * tap), of_offset.row(2 * tap + 1), of_mask.row(tap)}) {
+          prefetch(row + pixel + p_.slopes.stride[0]);  // The next tile's.
+        }
+      });
+    }
+  }
+
+  void add_weight_gradient(const Slab& slab, int64_t pixels, bool accumulate) const {
+    const Strided<T> samples{samples_.data(), kTileStride, 1};
+    T* sums = p_.weight_sums.at<T>(part_, slab.first_row);
+    if (sizes_.is_depthwise()) {
+      if (!accumulate) std::fill_n(sums, slab.depth(), T{});
+      return multiply_elements<T>(pixels, slab.depth(), gradient_.view(), samples, {sums, 0, 1},
+                                  /*accumulate=*/true);
+    }
+    const Rows<T>& gradient = p_.cpu.is_paired ? paired_gradient_ : gradient_;
+    if (p_.cpu.is_paired) pair_rows(pixels, slab.depth(), samples, samples);
+    sizes_.for_each_group(slab, [&](int64_t group, Range rows) {
+      matmul<T>({.rows = rows.size(),
+                 .columns = sizes_.group_outputs,
+                 .depth = depth(pixels),
+                 .a = samples.data + rows.begin,
+                 .a_row_stride = 1,
+                 .a_depth_stride = kTileStride,
+                 .b = gradient.row(0) + (group * sizes_.group_outputs - outputs_.begin),
+                 .b_stride = gradient.stride,
+                 .c = sums + rows.begin * sizes_.group_outputs,
+                 .c_stride = sizes_.group_outputs,
+                 .accumulate = accumulate,
+                 .is_paired = p_.cpu.is_paired});
+    });
+  }
+
+  const Params& p_;
+  const ConvSizes sizes_;
+  const Planes<T>& planes_;
+  const int64_t plane_, part_;
+  const Range channels_, outputs_;  // The plane's, and those of its channels' groups.
+  const bool wants_samples_gradient_;
+  PartialSums<T>* const sums_;
+  const Scratch<T> weights_, samples_, grad_samples_;
+  const Rows<T> gradient_, paired_gradient_;
+  PixelTile<T> tile_;
+  alignas(64) T dots_[kMaxStripSamples][kCorners] = {};
+};
+
+template <class T>
+void finish_input(const Params& p, const Planes<T>& planes, const PartialSums<T>* sums,
+                  const Context& context) {
+  constexpr int64_t kTotalsPerBlock = 2048;
+  const auto part_of = [&](int64_t tile) { return ((tile + 1) * p.parts - 1) / p.tiles(); };
+  planes.for_each_line(context, [&](const typename Planes<T>::Line& line) {
+    const int64_t first = part_of(line.image * p.tiles_per_image());
+    const int64_t last = part_of((line.image + 1) * p.tiles_per_image() - 1);
+    line.pixels.for_each_block(kTotalsPerBlock / planes.width, [&](Range pixels) {
+      alignas(64) T totals[kTotalsPerBlock];
+      std::fill_n(totals, pixels.size() * planes.width, T{});
+      for (int64_t part = first; part <= last; ++part) {
+        sums[(part + line.image) * planes.count + line.plane].add_to_totals(pixels, totals);
+      }
+      const int64_t token = line.tokens.begin + pixels.begin - line.pixels.begin;
+      TokenWindow{
+          p.grad_input, line.image, {token, token + pixels.size()}, planes.channels_of(line.plane)}
+          .write<T>({totals, planes.width, 1});
+    });
+  });
+}
+
+template <class T>
+void finish_slopes(const Params& p, const Context& context) {
+  parallel_for(context, p.tiles(), [&](int64_t tile) {
+    const Range pixels = p.pixels_of(tile);
+    const Strided<T> totals{p.slopes.at<T>(tile), p.slopes.stride[2], 1};
+    for (int64_t plane = 1; plane < p.slopes.size[1]; ++plane) {
+      for (int64_t row = 0; row < p.slopes.size[2]; ++row) {
+        add_run(totals.row(row), p.slopes.at<T>(tile, plane, row), pixels.size());
+      }
+    }
+    const int64_t image = p.image_of(tile), offsets = p.offset.size[2];
+    if (p.grad_offset) {
+      TokenWindow{p.grad_offset, image, pixels, {0, offsets}}.write<T>(totals.transposed());
+    }
+    if (p.grad_mask) {
+      TokenWindow{p.grad_mask, image, pixels, {0, offsets / 2}}.write<T>(
+          totals.from(offsets, 0).transposed());
+    }
+  });
+}
+
+template <class T>
+void finish_weight(const Params& p, const Planes<T>& planes, const Context& context) {
+  const ConvSizes sizes(p);
+  const int64_t blocks = ceil_div(sizes.group_outputs, 16);
+  parallel_shares(context, planes.count * blocks, [&](Range items) {
+    for (int64_t item = items.begin; item < items.end; ++item) {
+      const Range channels = planes.channels_of(item / blocks);
+      const Range outputs = Range::block(item % blocks, 16, sizes.group_outputs);
+      const auto sums_of = [&](int64_t part) {
+        return Strided<T>{p.weight_sums.at<T>(part, channels.begin * p.taps(), outputs.begin),
+                          sizes.group_outputs, 1};
+      };
+      for (int64_t part = 1; part < p.parts; ++part) {
+        for (int64_t row = 0; row < channels.size() * p.taps(); ++row) {
+          add_run(sums_of(0).row(row), sums_of(part).row(row), outputs.size());
+        }
+      }
+      WeightBlock<T>(p.grad_weight, channels, {0, p.taps()}, outputs, sums_of(0)).unpack(sizes);
+    }
+  });
+}
+
+void backward(const Params& p, const Context& context) {
+  with_real_type(p.cpu.planes.dtype, [&]<class T>(T) {
+    const Planes<T> planes(p, p.cpu.planes);
+    if (p.slopes || p.weight_sums) planes.fill(context);
+    std::vector<PartialSums<T>> sums(p.plane_sums.size[0] * planes.count);
+    parallel_for(context, planes.count * p.parts, [&](int64_t task) {
+      Task<T>(p, planes, task / p.parts, task % p.parts, sums.data()).run();
+    });
+    if (p.grad_input) finish_input(p, planes, sums.data(), context);
+    if (p.slopes) finish_slopes<T>(p, context);
+    if (p.grad_weight) finish_weight(p, planes, context);
   });
 }
 

@@ -1,70 +1,70 @@
-// Deformable convolution on the CPU, as an implicit matrix product.
+// Deformable convolution on the CPU, as an implicit matrix multiplication.
 //
-// A task owns up to 96 output pixels. For each tap and each block of 128 channels, it gathers their
-// samples into a tile that stays in cache, and multiplies that by the weights into sums for all
-// output channels. There is no column buffer. The weights are first transposed into panels as wide
-// as the register tile.
-#include "cpu/copy.h"
-#include "cpu/parallel.h"
+// A task owns a few tiles of 96 output pixels. For each slab, it gathers a tile's samples, and
+// multiplies them by the weights into sums for all output channels, which stay in cache. There is
+// no column buffer. The weights are first packed into panels as wide as the register tile.
+#include "cpu/pairs.h"
 #include "deform_conv/cpu_few_pixels.h"
 #include "deform_conv/cpu_tile.h"
+#include "deform_conv/cpu_weights.h"
 
 namespace unihead::cpu {
 namespace {
 
-// Each panel is (a group's channels and taps, in the order that the weight has them) × outputs.
-// Depthwise weights are one matrix of taps × channels.
+struct Params : DeformConvForwardParams {
+  UNIHEAD_KEYWORDS(PlaneParams cpu;)
+};
+
 template <class T>
 class WeightPanels {
  public:
-  WeightPanels(const DeformConvForwardParams& p, const ConvSizes& sizes, const Context& context)
-      : width(std::min<int64_t>(kTileColumns<T>, sizes.group_outputs)),
-        per_group(ceil_div(sizes.group_outputs, width)),
-        depth_(sizes.group_channels * p.taps()),
-        channel_step_(p.weight.stride[1] == 1 ? 1 : p.taps()),
-        tap_step_(p.weight.stride[1] == 1 ? sizes.group_channels : 1),
-        data_(p.groups * per_group * depth_ * width) {
-    if (sizes.is_depthwise()) {
-      copy_matrix<T>(p.taps(), sizes.channels, {p.weight.at<T>(), 1, p.weight.stride[0]},
-                     {data_.data(), sizes.channels, 1});
-      return;
-    }
-    constexpr int64_t kTaskRows = 1024;
-    const int64_t parts = ceil_div(depth_, kTaskRows);
-    parallel_for(context, p.groups * per_group * parts, [&](int64_t task) {
-      const int64_t panel = task / parts;
-      const Range rows = Range::block(task % parts, kTaskRows, depth_);
-      const Range outputs = Range::block(panel % per_group, width, sizes.group_outputs);
-      const T* from = p.weight.at<T>(panel / per_group * sizes.group_outputs + outputs.begin);
-      copy_matrix<T>(rows.size(), outputs.size(), {from + rows.begin, 1, p.weight.stride[0]},
-                     {&data_[(panel * depth_ + rows.begin) * width], width, 1});
+  WeightPanels(const Params& p, const Planes<T>& planes, const Context& context)
+      : width(std::min<int64_t>(kTileColumns<T>, ConvSizes(p).group_outputs)),
+        count(ceil_div(ConvSizes(p).group_outputs, width)),
+        depth_(p.input.size[2] * p.taps()),
+        data_(count * depth_ * width) {
+    const ConvSizes sizes(p);
+    parallel_shares(context, count * planes.count, [&](Range items) {
+      for (int64_t item = items.begin; item < items.end; ++item) {
+        const int64_t panel = item / planes.count, plane = item % planes.count;
+        const Range outputs = Range::block(panel, width, sizes.group_outputs);
+        const Range channels = planes.channels_of(plane);
+        WeightBlock<T>(p.weight, channels, {0, p.taps()}, outputs,
+                       rows(panel, channels.begin * p.taps()))
+            .pack(sizes);
+        if (!p.cpu.is_paired) continue;
+        planes.for_each_slab(plane, [&](const Slab& slab) {
+          const Strided<T> matrix = rows(panel, slab.first_row);
+          pair_rows(slab.depth(), outputs.size(), matrix, matrix);
+        });
+      }
     });
   }
 
-  const T* at(int64_t group, int64_t panel, int tap, int64_t channel) const {
-    const int64_t row = tap * tap_step_ + channel * channel_step_;
-    return &data_[((group * per_group + panel) * depth_ + row) * width];
+  Strided<T> rows(int64_t panel, int64_t first) const {
+    return {&data_[(panel * depth_ + first) * width], width, 1};
   }
-  const T* data() const { return data_.data(); }
-  int64_t channel_stride() const { return channel_step_ * width; }
 
-  const int64_t width, per_group;
+  const int64_t width, count;
 
  private:
-  const int64_t depth_, channel_step_, tap_step_;
+  const int64_t depth_;
   Scratch<T> data_;
 };
 
 template <class T>
 class ForwardWorker {
  public:
-  ForwardWorker(const DeformConvForwardParams& p, const WeightPanels<T>& panels)
+  ForwardWorker(const Params& p, const Planes<T>& planes, const WeightPanels<T>& panels,
+                int64_t most_pixels)
       : p_(p),
         sizes_(p),
+        planes_(planes),
         panels_(panels),
         sums_stride_(round_up(sizes_.outputs, 32) + 16),
         samples_(kTilePixels * kTileStride),
-        sums_(kTilePixels * sums_stride_) {}
+        sums_(most_pixels * sums_stride_),
+        tile_(p, planes) {}
 
   void convolve(int64_t image, Range pixels) {
     for (int64_t index = 0; index < pixels.size(); ++index) {
@@ -75,68 +75,74 @@ class ForwardWorker {
         std::fill_n(sums, sizes_.outputs, T(0));
       }
     }
-    const PixelTile<T> tile(p_, image, pixels);
-    // Taps are the inner loop, since they read the same neighbourhood of the same channels.
-    Range{0, sizes_.channels}.for_each_block(kMaxBlockChannels, [&](Range block) {
-      Range{0, p_.taps()}.for_each_block(sizes_.taps_at_once, [&](Range taps) {
-        tile.gather(taps, block, samples_.data());
-        multiply(taps, block, pixels.size());
+    // Planes are the outer loop, since neighbouring tiles read much the same pixels.
+    for (int64_t plane = 0; plane < planes_.count; ++plane) {
+      pixels.for_each_block(kTilePixels, [&](Range part) {
+        tile_.move_to(image, part);
+        planes_.for_each_slab(plane, [&](const Slab& slab) {
+          tile_.gather(slab, samples_.data());
+          multiply(slab, part.size(), &sums_[(part.begin - pixels.begin) * sums_stride_]);
+        });
       });
-    });
-    copy_matrix<T>(
-        pixels.size(), sizes_.outputs, {sums_.data(), sums_stride_, 1},
-        {p_.output.at<T>(image, pixels.begin), p_.output.stride[1], p_.output.stride[2]});
+    }
+    TokenWindow{p_.output, image, pixels, {0, sizes_.outputs}}.write<T>(
+        {sums_.data(), sums_stride_, 1});
   }
 
  private:
-  void multiply(Range taps, Range block, int64_t pixels) {
-    const int tap = static_cast<int>(taps.begin);
+  void multiply(const Slab& slab, int64_t pixels, T* sums) {
+    const Strided<T> samples{samples_.data(), kTileStride, 1};
     if (sizes_.is_depthwise()) {
-      return multiply_elements<T>(pixels, block.size(), {samples_.data(), kTileStride, 1},
-                                  {panels_.data() + tap * sizes_.channels + block.begin, 0, 1},
-                                  {&sums_[block.begin], sums_stride_, 1}, /*accumulate=*/true);
+      return multiply_elements<T>(
+          pixels, slab.depth(), samples, {panels_.rows(0, slab.first_row).data, 0, 1},
+          {sums + slab.channels.begin, sums_stride_, 1}, /*accumulate=*/true);
     }
-    block.for_each_group(sizes_.group_channels, [&](int64_t group, Range channels) {
-      for (int64_t panel = 0; panel < panels_.per_group; ++panel) {
+    const bool is_paired = p_.cpu.is_paired;
+    if (is_paired) pair_columns(pixels, slab.depth(), samples);
+    sizes_.for_each_group(slab, [&](int64_t group, Range rows) {
+      for (int64_t panel = 0; panel < panels_.count; ++panel) {
         const Range outputs = Range::block(panel, panels_.width, sizes_.group_outputs);
-        matmul<T>(
-            {.rows = pixels,
-             .columns = outputs.size(),
-             .depth = taps.size() * channels.size(),
-             .a = &samples_[channels.begin - block.begin],
-             .a_row_stride = kTileStride,
-             .a_depth_stride = 1,
-             .b = panels_.at(group, panel, tap, channels.begin - group * sizes_.group_channels),
-             .b_stride = panels_.channel_stride(),
-             .c = &sums_[group * sizes_.group_outputs + outputs.begin],
-             .c_stride = sums_stride_,
-             .accumulate = true});
+        matmul<T>({.rows = pixels,
+                   .columns = outputs.size(),
+                   .depth = is_paired ? paired_depth(rows.size()) : rows.size(),
+                   .a = samples.data + rows.begin,
+                   .a_row_stride = kTileStride,
+                   .a_depth_stride = 1,
+                   .b = panels_.rows(panel, slab.first_row + rows.begin).data,
+                   .b_stride = panels_.width,
+                   .c = sums + group * sizes_.group_outputs + outputs.begin,
+                   .c_stride = sums_stride_,
+                   .accumulate = true,
+                   .is_paired = is_paired});
       }
     });
   }
 
-  const DeformConvForwardParams& p_;
+  const Params& p_;
   const ConvSizes sizes_;
+  const Planes<T>& planes_;
   const WeightPanels<T>& panels_;
   const int64_t sums_stride_;
   Scratch<T> samples_, sums_;
+  PixelTile<T> tile_;
 };
 
-void forward(const DeformConvForwardParams& p, const Context& context) {
+void forward(const Params& p, const Context& context) {
   const ConvSizes sizes(p);
-  // Equal tiles, in a number that the threads divide.
-  const int64_t wanted =
-      round_up(sizes.batch * ceil_div(sizes.pixels, kTilePixels), context.threads);
-  const int64_t tile_pixels =
-      round_up(ceil_div(sizes.pixels, ceil_div(wanted, sizes.batch)), kTileRows);
-  const int64_t tiles = ceil_div(sizes.pixels, tile_pixels);
+  // Equal tasks, in a number that the threads divide, whose sums fill 256 KiB at most.
+  const int64_t most = std::clamp<int64_t>((1 << 16) / sizes.outputs, kTilePixels, 8 * kTilePixels);
+  const int64_t wanted = round_up(sizes.batch * ceil_div(sizes.pixels, most), context.threads);
+  const int64_t step = round_up(ceil_div(sizes.pixels, ceil_div(wanted, sizes.batch)), kTileRows);
+  const int64_t per_image = ceil_div(sizes.pixels, step);
 
-  with_real_type(p.input.dtype, [&]<class T>(T) {
-    if (FewPixels<T>::suits(sizes, p.taps())) return FewPixels<T>(p).convolve(context);
-    const WeightPanels<T> panels(p, sizes, context);
-    parallel_workers(context, sizes.batch * tiles, [&] {
-      return [&, worker = ForwardWorker<T>(p, panels)](int64_t task) mutable {
-        worker.convolve(task / tiles, Range::block(task % tiles, tile_pixels, sizes.pixels));
+  with_real_type(p.cpu.planes.dtype, [&]<class T>(T) {
+    const Planes<T> planes(p, p.cpu.planes);
+    planes.fill(context);
+    if (FewPixels<T>::suits(sizes, p.taps())) return FewPixels<T>(p, planes).convolve(context);
+    const WeightPanels<T> panels(p, planes, context);
+    parallel_workers(context, sizes.batch * per_image, [&] {
+      return [&, worker = ForwardWorker<T>(p, planes, panels, step)](int64_t task) mutable {
+        worker.convolve(task / per_image, Range::block(task % per_image, step, sizes.pixels));
       };
     });
   });

@@ -95,7 +95,8 @@ class Forward {
   }
 
  private:
-  static constexpr int64_t kBlock = 256 / sizeof(T);
+  // With AVX-512, three vectors of queries and eight keys or channels fill the registers.
+  static constexpr int64_t kBlock = (kVectorBytes == 64 ? 192 : 128) / sizeof(T);
 
   // Turns one vector of queries' scores into weights, and returns what they sum to.
   Vec<T> exponentiate(const Group<T>& group, int64_t first, T* scores) const {
@@ -179,7 +180,7 @@ class Backward {
   }
 
  private:
-  static constexpr int64_t kBlock = 128 / sizeof(T);  // Half as wide, for two matrices.
+  static constexpr int64_t kBlock = 128 / sizeof(T);
 
   // Returns what the weights sum to: 1, but for the rounding of a large log-sum-exp.
   Vec<T> restore_weights(const Group<T>& group, int64_t first, T* scores) const {

@@ -11,27 +11,42 @@
 namespace unihead::cpu {
 namespace {
 
-constexpr int kTaps = 9;
+constexpr int kTaps = 9, kAheadTokens = 6;
 
-// The taps of one token that fall on its map.
-struct Neighbours {
-  int count = 0;
-  int tap[kTaps];
-  int64_t step[kTaps];  // In tokens.
-
-  Neighbours(const Levels& levels, int64_t token) {
-    const int level = levels.level_of(token);
-    const int64_t height = levels.height[level], width = levels.width[level];
-    const int64_t cell = token - levels.start[level], row = cell / width, column = cell % width;
-    for (int index = 0; index < kTaps; ++index) {
-      const int down = index / 3 - 1, right = index % 3 - 1;
-      if (row + down < 0 || row + down >= height) continue;
-      if (column + right < 0 || column + right >= width) continue;
-      tap[count] = index;
-      step[count++] = down * width + right;
-    }
+// Calls body(for_each_tap) for a token, where for_each_tap(use) calls use(tap, distance in tokens)
+// for each tap that falls on its map. Inside the map, that is unrolled.
+template <class Body>
+UNIHEAD_INLINE void with_taps(int64_t row, int64_t column, int64_t height, int64_t width,
+                              Body body) {
+  if (0 < row && row + 1 < height && 0 < column && column + 1 < width) {
+    return body([=](auto use) {
+      unroll<kTaps>([&](auto tap) { use(tap, (tap / 3 - 1) * width + (tap % 3 - 1)); });
+    });
   }
-};
+  body([=](auto use) {
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const int64_t down = tap / 3 - 1, right = tap % 3 - 1, y = row + down, x = column + right;
+      if (0 <= y && y < height && 0 <= x && x < width) use(tap, down * width + right);
+    }
+  });
+}
+
+// Calls body(token, the first token that a later one will read from memory, for_each_tap).
+template <class Body>
+UNIHEAD_INLINE void for_each_token(const Levels& levels, Range tokens, Body body) {
+  for (int level = 0; level < levels.count; ++level) {
+    const int64_t first = levels.start[level], width = levels.width[level];
+    const Range own = tokens.within({first, levels.start[level + 1]});
+    if (own.size() <= 0) continue;
+    Range{own.begin - first, own.end - first}.for_each_group(width, [&](int64_t row, Range cells) {
+      for (int64_t cell = cells.begin; cell < cells.end; ++cell) {
+        with_taps(row, cell - row * width, levels.height[level], width, [&](auto for_each_tap) {
+          body(first + cell, first + cell + width + kAheadTokens, for_each_tap);
+        });
+      }
+    });
+  }
+}
 
 // Calls body(head, channel, its index among all heads' channels, lanes).
 template <class T, class Body>
@@ -45,43 +60,45 @@ UNIHEAD_INLINE void for_each_channel_vector(int64_t heads, int64_t head_size, Bo
 
 // The kernels copy what they need of `p`, since any vector store might be thought to change it.
 template <class T>
-__attribute__((flatten)) void add_cab(const CabForwardParams& p, int64_t image, int64_t begin,
-                                      int64_t end) {
+__attribute__((flatten)) void add_cab(const CabForwardParams& p, int64_t image, Range tokens) {
   const auto v = p.v;
   const auto out = p.out;
   const auto taps = p.cab_taps;
   const auto bias = p.cab_bias;
-  for (int64_t token = begin; token < end; ++token) {
-    const Neighbours near(p.sizes, token);
+  const int64_t channels = taps.size[2];
+  for_each_token(p.sizes, tokens, [&](int64_t token, int64_t ahead, auto for_each_tap) {
     for_each_channel_vector<T>(
         v.size[2], v.size[3], [&](auto head, auto channel, auto flat, auto lanes) {
           const T* centre = v.at<T>(image, token, head) + channel;
+          prefetch(centre + (ahead - token) * v.stride[1]);
           Vec<T> sums[2] = {};
-          for (int index = 0; index < near.count; ++index) {
-            const Vec<T> value = load(centre + near.step[index] * v.stride[1], lanes);
+          for_each_tap([&](int tap, int64_t step) {
+            const Vec<T> value = load(centre + step * v.stride[1], lanes);
             unroll<2>([&](int axis) {
-              sums[axis] += value * load(taps.at<T>(axis, near.tap[index]) + flat, lanes);
+              sums[axis] +=
+                  value * load(taps.at<T>() + (axis * kTaps + tap) * channels + flat, lanes);
             });
-          }
+          });
           unroll<2>([&](int axis) {
+            T* to = out.at<T>(image, token, axis, head) + channel;
+            prefetch(to + kAheadTokens * out.stride[1]);
             if (bias) sums[axis] += load(bias.at<T>(axis) + flat, lanes);
-            add_to(out.at<T>(image, token, axis, head) + channel, sums[axis], lanes);
+            add_to(to, sums[axis], lanes);
           });
         });
-  }
+  });
 }
 
 template <class T>
 __attribute__((flatten)) void add_cab_gradients(const CabBackwardParams& p, int64_t image,
-                                                int64_t begin, int64_t end, T* shares) {
+                                                Range tokens, T* shares) {
   const auto v = p.v;
   const auto grad_v = p.grad_v;
   const auto grad_out = p.grad_out;
   const auto taps = p.cab_taps;
   const int64_t channels = taps.size[2];
   if (shares) std::fill_n(shares, 2 * (kTaps + 1) * channels, T{});
-  for (int64_t token = begin; token < end; ++token) {
-    const Neighbours near(p.sizes, token);
+  for_each_token(p.sizes, tokens, [&](int64_t token, int64_t ahead, auto for_each_tap) {
     for_each_channel_vector<T>(
         v.size[2], v.size[3], [&](auto head, auto channel, auto flat, auto lanes) {
           const auto add = [&](T* to, Vec<T> vector) { add_to(to, vector, lanes); };
@@ -89,52 +106,46 @@ __attribute__((flatten)) void add_cab_gradients(const CabBackwardParams& p, int6
             return shares + (axis * (kTaps + 1) + row) * channels + flat;
           };
           const Vec<T> value = load(v.at<T>(image, token, head) + channel, lanes);
+          prefetch(v.at<T>(image, token + kAheadTokens, head) + channel);
+          if (grad_v) prefetch(grad_v.at<T>(image, token + kAheadTokens, head) + channel);
           Vec<T> sums[2] = {};
           unroll<2>([&](int axis) {
+            prefetch(grad_out.at<T>(image, ahead, axis, head) + channel);
             const T* centre = grad_out.at<T>(image, token, axis, head) + channel;
             if (shares) add(share(axis, kTaps), load(centre, lanes));
-            for (int index = 0; index < near.count; ++index) {
-              const int tap =
-                  kTaps - 1 - near.tap[index];  // The neighbour sees this token mirrored.
-              const Vec<T> grad = load(centre + near.step[index] * grad_out.stride[1], lanes);
-              sums[axis] += grad * load(taps.at<T>(axis, tap) + flat, lanes);
+            for_each_tap([&](int mirrored, int64_t step) {
+              const int tap = kTaps - 1 - mirrored;  // By which that neighbour read this token.
+              const Vec<T> grad = load(centre + step * grad_out.stride[1], lanes);
+              sums[axis] +=
+                  grad * load(taps.at<T>() + (axis * kTaps + tap) * channels + flat, lanes);
               if (shares) add(share(axis, tap), grad * value);
-            }
+            });
           });
           if (grad_v) add(grad_v.at<T>(image, token, head) + channel, sums[0] + sums[1]);
         });
-  }
+  });
 }
 
-// Cuts each image into `runs` runs, and calls body(T{}, image, run, first token, end).
-template <class Body>
-void for_each_run(const DualAxialParams& p, const Context& context, int64_t runs, Body body) {
-  const int64_t length = ceil_div(p.tokens(), runs);
+// Calls body(T{}, image, run, its tokens).
+template <class Params, class Body>
+void for_each_run(const Params& p, const Context& context, Body body) {
   with_real_type(p.v.dtype, [&](auto zero) {
-    parallel_for(context, p.batch() * runs, [&](int64_t task) {
-      const int64_t run = task % runs;
-      body(zero, task / runs, run, run * length, std::min((run + 1) * length, p.tokens()));
+    parallel_for(context, p.batch() * p.runs, [&](int64_t task) {
+      body(zero, task / p.runs, task % p.runs, Range::share(task % p.runs, p.runs, p.tokens()));
     });
   });
 }
 
-// Long enough that the rows above and below are mostly still in this thread's cache.
-constexpr int64_t kRunTokens = 1024;
-
 void forward(const CabForwardParams& p, const Context& context) {
-  for_each_run(p, context, ceil_div(p.tokens(), kRunTokens),
-               [&]<class T>(T, int64_t image, int64_t, int64_t begin, int64_t end) {
-                 add_cab<T>(p, image, begin, end);
-               });
+  for_each_run(p, context, [&]<class T>(T, int64_t image, int64_t, Range tokens) {
+    add_cab<T>(p, image, tokens);
+  });
 }
 
 void backward(const CabBackwardParams& p, const Context& context) {
-  const int64_t runs = p.cab_shares ? p.cab_shares.size[1] : ceil_div(p.tokens(), kRunTokens);
-  for_each_run(p, context, runs,
-               [&]<class T>(T, int64_t image, int64_t run, int64_t begin, int64_t end) {
-                 add_cab_gradients(p, image, begin, end,
-                                   p.cab_shares ? p.cab_shares.at<T>(image, run) : nullptr);
-               });
+  for_each_run(p, context, [&]<class T>(T, int64_t image, int64_t run, Range tokens) {
+    add_cab_gradients(p, image, tokens, p.cab_shares ? p.cab_shares.at<T>(image, run) : nullptr);
+  });
 }
 
 const Kernel kForward("dual_axial_cab_forward", forward);

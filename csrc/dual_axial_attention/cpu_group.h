@@ -35,27 +35,36 @@ struct Group {
 
   // Fills `padded_length` rows, the extra ones with zeros.
   template <int Rank>
-  void gather(const Tensor<Rank> tensor, T* rows) const {
-    const Group self = *this;  // A copy, which the stores below cannot be thought to change.
-    for (int64_t position = 0; position < self.length; ++position, rows += self.head_size) {
-      const T* from = self.row(tensor, position);
-      for_each_vector<T>(self.head_size, [&](int64_t channel, auto lanes) {
-        store(rows + channel, load(from + channel, lanes), lanes);
-      });
-    }
-    std::fill_n(rows, (padded_length() - length) * head_size, T{});
+  void gather(const Tensor<Rank>& tensor, T* rows) const {
+    for_each_vector_of(tensor, rows, [](const T* token, T* dense, auto lanes) {
+      store(dense, load(token, lanes), lanes);
+    });
+    std::fill_n(rows + length * head_size, (padded_length() - length) * head_size, T{});
   }
 
   template <int Rank>
-  void scatter(const T* rows, const Tensor<Rank> tensor, bool accumulate = false) const {
-    const Group self = *this;
-    for (int64_t position = 0; position < self.length; ++position, rows += self.head_size) {
-      T* to = self.row(tensor, position);
-      for_each_vector<T>(self.head_size, [&](int64_t channel, auto lanes) {
-        const Vec<T> vector = load(rows + channel, lanes);
-        store(to + channel, accumulate ? vector + load(to + channel, lanes) : vector, lanes);
-      });
-    }
+  void scatter(T* rows, const Tensor<Rank>& tensor, bool accumulate = false) const {
+    for_each_vector_of(tensor, rows, [=](T* token, const T* dense, auto lanes) {
+      const Vec<T> vector = load(dense, lanes);
+      store(token, accumulate ? vector + load(token, lanes) : vector, lanes);
+    });
+  }
+
+  // Calls body(a vector's place in the tensor, its place in the dense rows, lanes).
+  template <int Rank, class Body>
+  UNIHEAD_INLINE void for_each_vector_of(const Tensor<Rank>& tensor, T* rows, Body body) const {
+    const Group self = *this;  // A copy, which the stores cannot be thought to change.
+    const int64_t stride = tensor.stride[1];
+    T* const first = row(tensor, 0) - tokens[0] * stride;
+    const auto cover = [&](auto channels) {
+      for (int64_t position = 0; position < self.length; ++position, rows += channels) {
+        T* token = first + self.tokens[position] * stride;
+        for_each_vector<T>(channels,
+                           [&](int64_t at, auto lanes) { body(token + at, rows + at, lanes); });
+      }
+    };
+    // UniHead's heads are too short to pay for a loop.
+    head_size == 16 ? cover(std::integral_constant<int64_t, 16>{}) : cover(self.head_size);
   }
 
   // Starts to fetch the next head's rows at one vector of positions. A head has about one cache

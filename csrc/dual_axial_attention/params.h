@@ -38,9 +38,10 @@ struct AttentionBackwardParams : DualAxialParams {
 
 struct CabForwardParams : DualAxialParams {
   UNIHEAD_KEYWORDS(
-    Tensor<3> cab_taps;          // (2, 9, heads · head size)
+    Tensor<3> cab_taps;          // (2, 9, heads · head size), contiguous
     OptionalTensor<2> cab_bias;  // (2, heads · head size)
     Tensor<5> out;
+    int64_t runs;  // Into how many tasks an image's tokens are cut.
   )
 };
 
@@ -52,6 +53,7 @@ struct CabBackwardParams : DualAxialParams {
     // (batch, runs, 2, 10, heads · head size): what each run of an image's tokens adds to the
     // gradients of the nine taps and the bias.
     OptionalTensor<5> cab_shares;
+    int64_t runs;
   )
 };
 

@@ -68,9 +68,10 @@ class Outer {
       add_block(task / blocks_, Range::block(block / across_, tall_, height_),
                 Range::block(block % across_, wide_, width_));
     });
-    if (parts_ == 1 && !is_symmetric_) return;
-    parallel_for(context, ceil_div(height_, kWidth),
-                 [&](int64_t task) { finish(Range::block(task, kWidth, height_)); });
+    if (parts_ > 1) parallel_shares(context, height_, [&](Range rows) { add_parts(rows); });
+    if (!is_symmetric_) return;
+    parallel_for(context, ceil_div(height_, kWidth) - 1,
+                 [&](int64_t task) { mirror(Range::block(task, kWidth, height_)); });
   }
 
  private:
@@ -110,21 +111,21 @@ class Outer {
     });
   }
 
-  // Adds the other parts to the first, and mirrors these rows into the columns below them.
-  void finish(Range rows) const {
-    const int64_t first = is_symmetric_ ? rows.begin : 0;
-    const Strided<float> total = sums_of(0);
-    for (int64_t part = 1; part < parts_; ++part) {
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const float* from = sums_of(part).row(row);
-        float* to = total.row(row);
-        for (int64_t column = first; column < width_; ++column) to[column] += from[column];
+  // Adds the other parts to the first.
+  void add_parts(Range rows) const {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t first = is_symmetric_ ? row / kWidth * kWidth : 0;
+      for (int64_t part = 1; part < parts_; ++part) {
+        add_run(sums_of(0).row(row) + first, sums_of(part).row(row) + first, width_ - first);
       }
     }
-    if (is_symmetric_ && rows.end < width_) {
-      copy_matrix<float>(rows.size(), width_ - rows.end, total.from(rows.begin, rows.end),
-                         total.from(rows.end, rows.begin).transposed());
-    }
+  }
+
+  // Copies one panel's rows into the columns below them.
+  void mirror(Range rows) const {
+    const Strided<float> total = sums_of(0);
+    copy_matrix<float>(rows.size(), width_ - rows.end, total.from(rows.begin, rows.end),
+                       total.from(rows.end, rows.begin).transposed());
   }
 
   const OuterParams& p_;

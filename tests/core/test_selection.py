@@ -115,9 +115,10 @@ def test_a_build_without_cuda_names_the_cause_and_the_cure(unbuilt, monkeypatch,
 
 
 def test_a_kernel_that_fails_raises():
-    half = torch.zeros(1, 2, 2).half()
+    half = torch.zeros(1, 1, 1, 1, 1).half()
+    fields = {"statistics": half, "weights": half, "temperature": half.flatten(), "norm_floor": 0.0}
     with pytest.raises(ValueError, match="float32 or float64"):
-        backend_for(half).launch("copy_matrices", source=half, destination=half)
+        backend_for(half).launch("channel_softmax", **fields)
 
 
 def test_importing_loads_no_kernels_and_no_optional_library():

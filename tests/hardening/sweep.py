@@ -66,13 +66,13 @@ class LoadedBackend(Backend):
         return import_kernels(self.path)
 
 
-def convolution(draw):
+def convolution(draw, scale=1):
     kernel = draw.randint(1, 3), draw.randint(1, 4)
     groups, offset_groups = draw.choice([(1, 1), (1, 1), (1, 2), (2, 1), (3, 2)])
     made = deform_conv.make(
         draw.randint(0, 2),
-        draw.randint(1, 6) + 2 * (kernel[0] - 1),
-        draw.randint(1, 9) + 2 * (kernel[1] - 1),
+        draw.randint(1, 6) * scale + 2 * (kernel[0] - 1),
+        draw.randint(1, 9) * scale + 2 * (kernel[1] - 1),
         channels=groups * offset_groups * draw.choice([1, 3, 8, 17, 32, 72][: 7 - groups]),
         out_channels=groups * draw.choice([1, 7, 16, 70, 150]),
         kernel=kernel,
@@ -241,7 +241,8 @@ def run_case(seed, cpu_modules):
             draw.choice(["avx2", "avx2", "baseline"]), False, draw.choice(cpu_modules)
         )
         kinds += [dual_axial, channel] * 3 + [tower, tower_step, tower_step]
-        torch.set_num_threads(draw.choice([1, 1, 2, 3]))
+        kinds += [partial(convolution, scale=5)]  # Large enough to be cut into parts.
+        torch.set_num_threads(draw.choice([1, 1, 2, 3, 7]))
     kind = draw.choice(kinds)
     with use_backend(backend):
         kind(draw) if kind else unchecked_level_table(draw, backend)

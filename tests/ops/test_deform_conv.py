@@ -96,6 +96,28 @@ def test_cpu_paths_for_few_pixels_and_few_channels(backend, size, shape, layout)
         assert_same(run(deform_conv2d, convert(arguments)), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"channels": 16, "out_channels": 9, "offset_groups": 2},
+        {"channels": 5, "out_channels": 5, "groups": 5, "offset_groups": 5},
+        {"channels": 167, "out_channels": 21, "kernel": (1, 3)},
+    ],
+    ids=["narrow-groups", "single-channels", "ragged-planes"],
+)
+@pytest.mark.parametrize("backend", INSTRUCTION_SETS, indirect=True)
+def test_cpu_tasks_that_share_an_image_or_span_two(backend, shape, layout, dtype):
+    arguments = make(2, 23, 29, **shape)
+    arguments["offset"] *= 3  # Far into the other tasks' rows.
+    for name in ("input", "offset", "mask", "weight"):
+        arguments[name] = arguments[name].contiguous(memory_format=layout)
+    with using_threads(7):
+        arguments = convert(arguments, dtype=dtype, precise=CASE.precise)
+        assert_accurate(deform_conv2d, reference.deform_conv2d, arguments)
+
+
 def test_zero_offsets_give_a_plain_convolution(backend):
     arguments = convert(make(2, 1, 1, mask=False), backend.device)
     arguments["offset"] = torch.zeros_like(arguments["offset"])

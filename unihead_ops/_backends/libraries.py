@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
+import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,16 @@ class Backend:
     def library(self) -> ModuleType:
         return _import_kernels(self.name)
 
+    @property
+    def threads(self) -> int:
+        """How many a CPU kernel splits its work for."""
+        return torch.get_num_threads()
+
+    def parts_for(self, tasks: int, most: int) -> int:
+        """Into how many parts to cut each of `tasks`, so that all threads are equally busy."""
+        threads = self.threads
+        return max(1, min(most, threads // math.gcd(threads, tasks), -(-4 * threads // tasks)))
+
     def launch(self, kernel: str, **fields: Any) -> None:
         """Runs a compiled kernel, whose parameter struct is filled from `fields`.
 
@@ -47,7 +58,7 @@ class Backend:
                 run, (1, gpu, plans.STREAM, fields) if gpu >= 0 else (1, 0, 0, fields), {}
             )
         if gpu < 0:
-            run(torch.get_num_threads(), 0, 0, fields)
+            run(self.threads, 0, 0, fields)
         elif gpu == current_gpu():
             run(1, gpu, current_stream(gpu), fields)
         else:

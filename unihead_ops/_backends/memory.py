@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from unihead_ops._backends.selection import backend_for
+from unihead_ops._core.passes import Allocate
 
 _LARGE_FROM_BYTES = 4 << 20
 # A Python built against old headers, as conda-forge's is, lacks the names of Linux's numbers.
@@ -54,11 +55,14 @@ def new_buffer(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = N
 
 
 def new_gradients(
-    inputs: Sequence[Tensor | None], needs: Sequence[bool], dtype: torch.dtype
+    inputs: Sequence[Tensor | None],
+    needs: Sequence[bool],
+    dtype: torch.dtype,
+    allocate: Allocate = new_result,
 ) -> list[Tensor | None]:
     """Contiguous, uninitialised gradients for a kernel to fill, and None where none is needed."""
     return [
-        new_result(tensor, tensor.shape, dtype) if need and tensor is not None else None
+        allocate(tensor, tensor.shape, dtype) if need and tensor is not None else None
         for tensor, need in zip(inputs, needs, strict=True)
     ]
 

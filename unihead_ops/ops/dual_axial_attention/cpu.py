@@ -10,8 +10,9 @@ from unihead_ops.ops.dual_axial_attention.call import BackwardCall, Call, output
 from unihead_ops.ops.dual_axial_attention.launch import Gradients, Problem, allocator, run_backward
 from unihead_ops.ops.dual_axial_attention.reference import CAB_TAPS
 
-# A thread sums the CAB's gradient over this many tokens. Fixed, so that any thread count agrees.
-RUN_TOKENS = 512
+# A run is long enough that the rows above and below are mostly still in the cache, and short enough
+# that its sum of the CAB's gradient rounds little.
+_SHORTEST_RUN, _LONGEST_RUN = 64, 512
 
 
 def forward(backend: Backend, call: Call) -> tuple[Tensor, Tensor]:
@@ -21,8 +22,9 @@ def forward(backend: Backend, call: Call) -> tuple[Tensor, Tensor]:
     taps = fields.pop("cab_taps")
     backend.launch("dual_axial_forward", **fields, out=out, logsumexp=logsumexp)
     if call.cab_weight is not None:
-        bias = dense(call.cab_bias, real)
-        backend.launch("dual_axial_cab_forward", **fields, cab_taps=taps, cab_bias=bias, out=out)
+        cab = {"cab_taps": taps, "cab_bias": dense(call.cab_bias, real)}
+        runs = _count_runs(backend, out.shape[1])
+        backend.launch("dual_axial_cab_forward", **fields, **cab, out=out, runs=runs)
     return cast(out, call.q.dtype), logsumexp
 
 
@@ -47,7 +49,13 @@ def _differentiate(
     if taps is None or (grads.v is None and not needs_cab):
         return None
     batch, tokens, heads, head_size = problem.v.shape
-    shape = (batch, -(-tokens // RUN_TOKENS), 2, CAB_TAPS + 1, heads * head_size)
+    runs = _count_runs(backend, tokens)
+    shape = (batch, runs, 2, CAB_TAPS + 1, heads * head_size)
     shares = grad_out.new_empty(shape) if needs_cab else None
-    backend.launch("dual_axial_cab_backward", **fields, cab_taps=taps, cab_shares=shares)
+    backend.launch("dual_axial_cab_backward", **fields, cab_taps=taps, cab_shares=shares, runs=runs)
     return None if shares is None else shares.flatten(0, 1)
+
+
+def _count_runs(backend: Backend, tokens: int) -> int:
+    rounds = max(2, -(-tokens // (_LONGEST_RUN * backend.threads)))
+    return min(rounds * backend.threads, -(-tokens // _SHORTEST_RUN))

@@ -1,6 +1,5 @@
 """The block as one kernel, where the matrix multiplications are our own, and else as steps."""
 
-import torch
 from torch import Tensor
 
 from unihead_ops._backends import Backend
@@ -39,7 +38,7 @@ def backward(backend: Backend, call: BackwardCall) -> list[Tensor]:
     )
     if not suits_own_kernel(grad_output, layers.expand):
         return steps.backward(backend, call)
-    parts = min(torch.get_num_threads(), -(-len(grad_output) // _PART_FROM_ROWS))
+    parts = min(backend.threads, -(-len(grad_output) // _PART_FROM_ROWS))
     grad_input = new_buffer(grad_output, grad_output.shape) if needs[0] else None
     shares = {
         f"grad_{name}": new_buffer(x, (parts, *x.shape), grad_output.dtype)
