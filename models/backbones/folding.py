@@ -8,6 +8,7 @@ anew in each call, so gradients reach them, and no change to them can be missed.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,11 @@ from torch import Tensor
 
 from unihead_models.parts.layers import _widen_single_column
 from unihead_models.parts.recognition import compute_type
+from unihead_ops._backends.memory import new_buffer
 from unihead_ops._core.torch_private import buffers_of, onednn_convolution, parameters_of
+from unihead_ops.nn._recognition import infers_on_cpu
+
+RECYCLES_FROM_BYTES = 16 << 20  # The C library mostly reuses smaller maps' memory by itself.
 
 
 class ConvNorm(NamedTuple):
@@ -34,7 +39,7 @@ class Folded:
 
     def __init__(self, pairs: Sequence[ConvNorm], like: Tensor) -> None:
         self._dtype = compute_type(like)
-        self.overwrites = self._on_onednn = _suits_onednn(like, self._dtype)
+        self.overwrites = self._on_onednn = _suits_onednn(like)
         # A GPU's host pays for each launch, so there the weights of one shape are folded together.
         # A CPU folds each just before its use, and then finds it in the cache.
         groups = defaultdict(list)
@@ -60,6 +65,8 @@ class Folded:
         weight = self._weights[pair] if self._weights else self._scaled([pair], self._scales[pair])
         window = conv.stride, conv.padding, conv.dilation, conv.groups
         if self._on_onednn:
+            if add_to is None and (shape := _large_output_shape(conv, x)):
+                add_to = new_maps(x, shape).zero_()
             return onednn_convolution(x, weight, bias, *window, relu=relu, add_to=add_to)
         if x.is_cpu and (widened := _widen_single_column(conv, (x,))) is not None:
             x = widened
@@ -71,6 +78,28 @@ class Folded:
     def _scaled(self, group: Sequence[ConvNorm], scale: Tensor) -> Tensor:
         weights = [parameters_of(pair.conv)["weight"] for pair in group]
         return ((torch.cat(weights) if weights[1:] else weights[0]) * scale).to(self._dtype)
+
+
+def new_maps(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """Channels-last maps in recycled memory, whose pages need not be faulted in again."""
+    batch, channels, height, width = shape
+    return new_buffer(like, (batch, height, width, channels), dtype).permute(0, 3, 1, 2)
+
+
+def window_count(layer: Any, size: int, axis: int) -> int:
+    """The length of a convolution's or a pooling's output along an axis."""
+    kernel, stride, padding, dilation = (
+        x if isinstance(x, int) else x[axis]
+        for x in (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+    )
+    return (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+
+
+def _large_output_shape(conv: Any, x: Tensor) -> tuple[int, ...] | None:
+    """oneDNN writes into memory of ours only by adding to it. Zeroing beats faulting it in."""
+    sizes = (window_count(conv, size, axis) for axis, size in enumerate(x.shape[2:]))
+    shape = len(x), conv.out_channels, *sizes
+    return shape if prod(shape) * x.itemsize >= RECYCLES_FROM_BYTES else None
 
 
 def _scales_and_shifts(norms: Sequence[Any]) -> tuple[Tensor, Tensor]:
@@ -93,12 +122,10 @@ def _split(rows: Tensor, pairs: Sequence[ConvNorm]) -> dict[ConvNorm, Tensor]:
     return dict(zip(pairs, parts, strict=True))
 
 
-def _suits_onednn(x: Tensor, dtype: torch.dtype) -> bool:
+def _suits_onednn(x: Tensor) -> bool:
     """Its convolutions can add and apply ReLU as they write, but then have no gradient."""
     return (
-        x.is_cpu
-        and x.dtype == dtype == torch.float32
-        and not torch.is_grad_enabled()
+        infers_on_cpu(x)
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")

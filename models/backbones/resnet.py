@@ -4,12 +4,13 @@ from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
 from timm.models import FeatureListNet
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
 from unihead_models.backbones.base import Backbone, Freezing
-from unihead_models.backbones.folding import ConvNorm, Folded
+from unihead_models.backbones.folding import ConvNorm, Folded, new_maps, window_count
 from unihead_models.parts.inputs import Normalization
 from unihead_models.parts.recognition import is_frozen_norm, is_unbiased_conv, may_fuse
 from unihead_ops._core.torch_private import layers_of
@@ -54,7 +55,10 @@ class ResNet(Backbone):
             return super().feature_maps(pixels)
         x, maps, names = pixels, [], [*layers]
         if tuple(names[:3]) == _STEM and (stem := _step(layers, _STEM)):
-            x, names = Folded([stem], x)(stem, x), names[3:]
+            folded = Folded([stem], x)
+            x, names = folded(stem, x), names[3:]
+            if folded.overwrites and names[:1] == ["maxpool"] and _is_plain_pool(layers["maxpool"]):
+                x, names = _max_pool(layers["maxpool"], x), names[1:]
         for name in names:
             blocks = _blocks(layers[name])
             x = _run_stage(blocks, x) if blocks and _repays_folding(blocks, x) else layers[name](x)
@@ -66,6 +70,18 @@ class ResNet(Backbone):
 class _Block(NamedTuple):
     branch: list[ConvNorm]
     shortcut: list[ConvNorm]  # empty for the identity
+
+
+def _is_plain_pool(layer: Any) -> bool:
+    return is_stock(layer, nn.MaxPool2d) and not (layer.ceil_mode or layer.return_indices)
+
+
+def _max_pool(pool: Any, x: Tensor) -> Tensor:
+    """Into recycled memory. PyTorch always finds the indices, which are twice the result's size."""
+    shape = *x.shape[:2], *(window_count(pool, size, axis) for axis, size in enumerate(x.shape[2:]))
+    window = pool.kernel_size, pool.stride, pool.padding, pool.dilation
+    buffers = {"out": new_maps(x, shape), "indices": new_maps(x, shape, torch.int64)}
+    return torch.ops.aten.max_pool2d_with_indices.out(x, *window, **buffers)[0]
 
 
 def _repays_folding(blocks: list[_Block], x: Tensor) -> bool:

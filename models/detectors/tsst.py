@@ -129,15 +129,30 @@ class TSST(Detector):
             memory = run(layer, memory, references)
         return memory, layout
 
-    def propose(self, memory: Tensor, layout: TokenLayout) -> SetPredictions:
-        """A class and a box from every token."""
+    def _proposers(self, memory: Tensor, layout: TokenLayout) -> tuple[Tensor, Tensor]:
+        """The state from which each token proposes an object, and the logits of its prior box."""
         priors = layout.priors()
         # This covers the padding too, whose centres lie beyond 1.
         unusable = ((priors <= 0.01) | (priors >= 0.99)).any(-1, keepdim=True)
-        tokens = self.token_projection(memory.masked_fill(unusable, 0))
-        predictor = self._predictor(-1)
-        boxes = predictor.boxes(tokens, logit(priors).masked_fill(unusable, math.inf))
-        return SetPredictions(predictor.logits(tokens)[None], boxes[None])
+        states = self.token_projection(memory.masked_fill(unusable, 0))
+        return states, logit(priors).masked_fill(unusable, math.inf)
+
+    def propose(self, memory: Tensor, layout: TokenLayout) -> SetPredictions:
+        """A class and a box from every token."""
+        (states, priors), predictor = self._proposers(memory, layout), self._predictor(-1)
+        return SetPredictions(predictor.logits(states)[None], predictor.boxes(states, priors)[None])
+
+    def _best_tokens(self, logits: Tensor) -> Tensor:
+        # A query finds one object at most. They have no weights of their own, so any count works.
+        count = torch.sym_min(max(QUERIES, self.limits.max_detections), logits.shape[1])
+        return logits[:, :, 0].topk(count).indices
+
+    def _best_proposals(self, memory: Tensor, layout: TokenLayout) -> Tensor:
+        """The boxes that become queries. Only the losses need the other tokens'."""
+        (states, priors), predictor = self._proposers(memory, layout), self._predictor(-1)
+        best = self._best_tokens(predictor.logits(states))
+        states = states.gather(1, best[..., None].expand(-1, -1, WIDTH))
+        return predictor.boxes(states, gather_boxes(priors, best)).detach()
 
     def decode(self, proposals: Tensor, memory: Tensor, layout: TokenLayout) -> SetPredictions:
         """Every decoder output, for one query on each `(B, N, 4)` proposal."""
@@ -181,9 +196,7 @@ class TSST(Detector):
         """The predictions of the decoder's queries, and of the encoder's tokens."""
         memory, layout = self.encode(batch)
         tokens = self.propose(memory, layout)
-        # A query finds one object at most. They have no weights of their own, so any count works.
-        count = torch.sym_min(max(QUERIES, self.limits.max_detections), memory.shape[1])
-        best = tokens.logits[0, :, :, 0].topk(count).indices
+        best = self._best_tokens(tokens.logits[0])
         return self.decode(gather_boxes(tokens.boxes[0].detach(), best), memory, layout), tokens
 
     def losses(self, batch: ImageBatch, objects: Objects, targets: Sequence[Target]) -> Losses:
@@ -198,7 +211,8 @@ class TSST(Detector):
         return dict(zip(names, torch.cat([*sums.values()]) / count, strict=True))
 
     def detections(self, batch: ImageBatch) -> list[Detections]:
-        queries, _ = self.predict(batch)
+        memory, layout = self.encode(batch)
+        queries = self.decode(self._best_proposals(memory, layout), memory, layout)
         logits = self.limits.of_wanted_classes(queries.logits[-1])
         scores, index, labels = best_pairs(logits, self.limits.max_detections)
         # A CPU's sigmoid can round two equal logits apart, and no NMS follows to sort them.

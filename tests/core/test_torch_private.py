@@ -100,3 +100,5 @@ def test_onednn_adds_in_place_and_then_applies_relu():
     expected = (torch.conv2d(*operands) + total).relu()
     torch_private.onednn_convolution(*operands, relu=True, add_to=total)
     torch.testing.assert_close(total, expected)
+    torch_private.onednn_convolution(*operands, relu=False, add_to=total)
+    torch.testing.assert_close(total, expected + torch.conv2d(*operands))

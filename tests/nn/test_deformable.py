@@ -5,6 +5,7 @@ import torch
 import torchvision
 
 from tests.ops.compare import assert_same
+from tests.ops.recorder import record_operators
 from tests.ops.test_deform_attn import sample_by_sample
 from unihead_ops import nn, use_backend
 from unihead_ops._core.levels import to_tokens
@@ -83,6 +84,30 @@ def test_attention_follows_its_definition(form):
     with use_backend(form):
         actual = module(query, points, memory, torch.tensor(shapes), None, padding)
     torch.testing.assert_close(actual, module.output_proj(attended))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("references", [(1, 2), (2, 4)], ids=["points", "boxes"])
+@torch.no_grad()
+def test_a_decoder_projects_only_its_samples_unless_the_layer_is_hooked(references, padded):
+    module, shapes = nn.MSDeformAttn(16, n_levels=2, n_heads=2, n_points=3), [(20, 30), (2, 3)]
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    padding = torch.rand(2, 606) < 0.3 if padded else None
+    arguments = torch.randn(2, 5, 16), torch.rand(2, 5, *references), torch.randn(2, 606, 16)
+    arguments += (shapes, None, padding)
+
+    def assert_like_eager():
+        with use_backend("eager"):
+            expected = module(*arguments)
+        torch.testing.assert_close(module(*arguments), expected)
+
+    assert_like_eager()
+    with record_operators() as calls:
+        module(*arguments)
+    assert {len(x.arguments[0]) for x in calls if "linear" in x.operator.name()} == {10}
+    module.value_proj.register_forward_hook(lambda *call: call[2].relu())
+    assert_like_eager()
 
 
 @pytest.mark.parametrize("width", [16, 40])

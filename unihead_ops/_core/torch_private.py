@@ -79,10 +79,10 @@ def onednn_convolution(
     add_to: Tensor | None,
 ) -> Tensor:
     """`relu(conv2d(...) + add_to)` in one pass, over any `add_to`. It is Inductor's kernel."""
-    onednn, activation = torch.ops.mkldnn, "relu" if relu else "none"
+    onednn, activation = torch.ops.mkldnn, "relu" if relu else None
     operands = input, weight, bias, padding, stride, dilation, groups
     if add_to is None:
-        return onednn._convolution_pointwise.default(*operands, activation, [], "")
+        return onednn._convolution_pointwise.default(*operands, activation or "none", [], "")
     return onednn._convolution_pointwise_.binary(add_to, *operands, "add", 1.0, activation, [], "")
 
 

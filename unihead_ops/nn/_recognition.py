@@ -48,6 +48,18 @@ def call_can_fuse(levels: Sequence[Tensor]) -> bool:
     )
 
 
+def infers_on_cpu(x: Tensor) -> bool:
+    """Whether this is eager float32 inference on our CPU kernels, which may work in place."""
+    return (
+        x.is_cpu
+        and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        and type(x) is Tensor
+        and x.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and LAYER_NORM.fuses(x)
+    )
+
+
 def members(modules: nn.Module) -> list[Any]:
     """The children of a `ModuleList`, each of which could be anything."""
     return [*layers_of(modules).values()]

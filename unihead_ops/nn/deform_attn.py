@@ -5,9 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
+from unihead_ops._core.torch_private import has_global_hooks
+from unihead_ops.nn._recognition import has_parameters, infers_on_cpu, is_stock
 from unihead_ops.nn.linear import WideLinear
 from unihead_ops.ops.deform_attn import deform_attn_samples
 from unihead_ops.ops.deform_attn.table import Shapes
+
+_GATHER_COST = 16  # Of a gathered multiply-add on a CPU, over one of a matrix multiplication.
 
 
 class MSDeformAttn(nn.Module):
@@ -69,8 +73,9 @@ class MSDeformAttn(nn.Module):
         Returns:
             `(B, Q, d_model)`.
         """
-        attended = self.attend(
-            self.value_proj(input_flatten),
+        samples_first = self._should_sample_first(query, input_flatten)
+        attended = (self._sample_then_project if samples_first else self.attend)(
+            input_flatten if samples_first else self.value_proj(input_flatten),
             self.sampling_offsets(query),
             self.attention_weights(query),
             reference_points,
@@ -97,15 +102,64 @@ class MSDeformAttn(nn.Module):
         of_pixels = (leading[0], -1) if leading else value.shape[:-1]
         heads, samples = self.n_heads, self.n_levels * self.n_points
         value = value.reshape(*of_pixels, heads, self.d_model // heads)
+        offsets = offsets.reshape(*of_queries, heads, samples, 2)
+        logits = logits.reshape(*of_queries, heads, samples)
+        return self._sample(value, offsets, logits, references, shapes, padding)
+
+    def _sample(
+        self,
+        value: Tensor,
+        offsets: Tensor,
+        logits: Tensor,
+        references: Tensor,
+        shapes: Shapes,
+        padding: Tensor | None,
+    ) -> Tensor:
         if padding is not None:
             value = value.masked_fill(padding[..., None, None], 0)
         if references.ndim == 4 and references.shape[2] == 1:
             references = references.expand(-1, -1, self.n_levels, -1)
-        return deform_attn_samples(
-            value,
-            shapes,
-            offsets.reshape(*of_queries, heads, samples, 2),
-            logits.reshape(*of_queries, heads, samples),
-            [self.n_points] * self.n_levels,
-            references,
+        points = [self.n_points] * self.n_levels
+        return deform_attn_samples(value, shapes, offsets, logits, points, references)
+
+    def _should_sample_first(self, query: Tensor, pixels: Tensor) -> bool:
+        """A decoder samples so few pixels that projecting them all is most of its time."""
+        if not (infers_on_cpu(pixels) and query.ndim == pixels.ndim == 3):
+            return False
+        corners = 4 * query.shape[1] * self.n_heads * self.n_levels * self.n_points
+        return (
+            _GATHER_COST * corners < pixels.shape[1] * self.d_model
+            and pixels.shape[2] == self.d_model
+            and is_stock(self.value_proj, WideLinear)
+            and has_parameters(self.value_proj, (self.d_model, self.d_model), bias=True)
+            and not has_global_hooks()
         )
+
+    def _sample_then_project(
+        self,
+        pixels: Tensor,
+        offsets: Tensor,
+        logits: Tensor,
+        references: Tensor,
+        shapes: Shapes,
+        padding: Tensor | None,
+    ) -> Tensor:
+        """`attend` on `value_proj(pixels)`. Both are linear, so for each head's rows `W` and `b`:
+
+            Σ wᵢ (W xᵢ + b) = W Σ wᵢ xᵢ + b Σ wᵢ,  over the corners that are on the image
+
+        Each head of each query becomes a query of its own, which reads all the channels.
+        """
+        (batch, queries, _), heads = logits.shape, self.n_heads
+        rows = batch, queries * heads, 1, self.n_levels * self.n_points
+        places = offsets.reshape(*rows, 2), logits.reshape(rows)
+        references = references.repeat_interleave(heads, 1)
+        sums, totals = (
+            self._sample(x[:, :, None], *places, references, shapes, padding).unflatten(
+                1, (queries, heads)
+            )
+            for x in (pixels, pixels.new_ones(*pixels.shape[:2], 1))
+        )
+        weight, bias = self.value_proj.weight, self.value_proj.bias
+        projected = torch.einsum("bqhc,hdc->bqhd", sums, weight.unflatten(0, (heads, -1)))
+        return projected.addcmul_(totals, bias.view(heads, -1)).flatten(2)

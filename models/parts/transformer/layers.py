@@ -7,8 +7,11 @@ from torch import Tensor, nn
 
 from unihead_models.parts.layers import WIDTH, with_class_prior
 from unihead_models.parts.transformer.geometry import TokenLayout
+from unihead_ops._backends.memory import new_buffer
 from unihead_ops.nn import MSDeformAttn
+from unihead_ops.nn._recognition import has_parameters, infers_on_cpu
 from unihead_ops.nn.linear import WideLinear
+from unihead_ops.ops.tower.layer_norm import add_layer_norm
 
 LEVELS, HEADS, POINTS = 4, 8, 4
 _HIDDEN = 1024
@@ -30,7 +33,16 @@ class _AddAndNorm(nn.LayerNorm):  # Pickled detectors hold this name.
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, update: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(x + self.dropout(update))
+        update = self.dropout(update)
+        if not (infers_on_cpu(x) and has_parameters(self, x.shape[-1:], bias=True)):
+            return super().forward(x + update)
+        normal = add_layer_norm(x, update, eps=self.eps)[1]
+        return torch.addcmul(self.bias, normal, self.weight, out=normal)
+
+
+def _placed(x: Tensor, position: Tensor) -> Tensor:
+    """In recycled memory if it can be, since new pages cost a CPU more than the sum."""
+    return torch.add(x, position, out=new_buffer(x, x.shape)) if infers_on_cpu(x) else x + position
 
 
 class EncoderLayer(nn.Module):
@@ -49,7 +61,8 @@ class EncoderLayer(nn.Module):
         self, x: Tensor, position: Tensor, references: Tensor, memory: Tensor, layout: TokenLayout
     ) -> Tensor:
         """`references` are `(B, N, levels, 2 or 4)`, as from `layout.on_each_level`."""
-        read = self.attention(x + position, references, memory, layout.shapes, None, layout.padding)
+        placed = _placed(x, position)
+        read = self.attention(placed, references, memory, layout.shapes, None, layout.padding)
         x = self.attention_norm(x, read)
         # PyTorch's product of matrices is no view, so overwriting it costs autograd nothing.
         hidden = self.dropout(self.expand(x.flatten(0, 1)).relu_())

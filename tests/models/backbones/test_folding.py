@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.profiler import profile
 
-from unihead_models.backbones import resnet
+from unihead_models.backbones import folding, resnet
 from unihead_models.backbones.base import BackboneOptions, Freezing
 from unihead_models.backbones.catalog import create_backbone
 from unihead_models.parts.layers import prepare_convolutions
@@ -16,6 +16,9 @@ from unihead_ops import use_backend
 @pytest.fixture(autouse=True)
 def _folding_even_tiny_maps(monkeypatch):
     monkeypatch.setattr(resnet, "CPU_WEIGHTS_PER_OUTPUT", torch.inf)
+    monkeypatch.setattr(
+        folding, "RECYCLES_FROM_BYTES", 20_000
+    )  # The first stages, and not the last.
 
 
 def lively(name, freezing=None, **options):
@@ -126,6 +129,31 @@ def test_a_changed_block_runs_as_it_is(change):
     backbone = lively("r18").eval()
     change(backbone.body.layer2[0])
     assert_like_timm(backbone)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d((2, 3), dilation=(2, 1)),
+        nn.MaxPool2d(3, 2, ceil_mode=True),
+        nn.AvgPool2d(3, 2, 1),
+    ],
+    ids=str,
+)
+def test_any_pooling_agrees(pool):
+    backbone = lively("r18").eval()
+    backbone.body.maxpool = pool
+    pixels = torch.rand(1, 3, 40, 44)
+    with torch.no_grad():
+        assert_near(backbone.feature_maps(pixels), backbone.body(pixels))
+
+
+@torch.no_grad()
+def test_large_maps_outlive_the_next_call():
+    backbone, pixels = lively("r18").eval(), torch.rand(2, 1, 3, 512, 520)
+    first = backbone(pixels[0])
+    backbone(pixels[1])
+    assert_near(first, backbone.body(pixels[0]))
 
 
 def test_a_map_that_a_hook_kept_is_not_overwritten():

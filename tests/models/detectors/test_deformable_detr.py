@@ -87,6 +87,16 @@ def test_agrees_with_transformers():
         check(queries.logits[-1].take_along_dim(order, 1), theirs.logits)
 
 
+def test_inference_detects_what_training_predicts():
+    """Without gradients it works in place, and regresses only the proposals that it keeps."""
+    model, images = lively("tsst_r18"), [torch.rand(3, 140, 168), torch.rand(3, 123, 141)]
+    queries, _ = model.predict(model.pack(images))
+    with torch.no_grad():
+        for found, logits in zip(model(images), queries.logits[-1], strict=True):
+            expected = logits.sigmoid().flatten().topk(300).values
+            torch.testing.assert_close(found["scores"], expected, atol=1e-5, rtol=1e-4)
+
+
 def references_seen(model):
     """Runs a model, and gives its outputs and the boxes that each decoder's layers looked at."""
     seen = {"shared": [], "class": [], "box": []}
