@@ -132,8 +132,10 @@ void forward(const Params& p, const Context& context) {
   // Equal tasks, in a number that the threads divide, whose sums fill 256 KiB at most.
   const int64_t most = std::clamp<int64_t>((1 << 16) / sizes.outputs, kTilePixels, 8 * kTilePixels);
   const int64_t wanted = round_up(sizes.batch * ceil_div(sizes.pixels, most), context.threads);
-  const int64_t step = round_up(ceil_div(sizes.pixels, ceil_div(wanted, sizes.batch)), kTileRows);
-  const int64_t per_image = ceil_div(sizes.pixels, step);
+  // They start on whole strips, and so mostly on the cache lines of NCHW maps.
+  const int64_t strips = ceil_div(sizes.pixels, kStripPixels);
+  const int64_t per_image = std::min(strips, ceil_div(wanted, sizes.batch));
+  const int64_t step = ceil_div(strips, per_image) * kStripPixels;
 
   with_real_type(p.cpu.planes.dtype, [&]<class T>(T) {
     const Planes<T> planes(p, p.cpu.planes);
@@ -142,7 +144,9 @@ void forward(const Params& p, const Context& context) {
     const WeightPanels<T> panels(p, planes, context);
     parallel_workers(context, sizes.batch * per_image, [&] {
       return [&, worker = ForwardWorker<T>(p, planes, panels, step)](int64_t task) mutable {
-        worker.convolve(task / per_image, Range::block(task % per_image, step, sizes.pixels));
+        const Range own = Range::share(task % per_image, per_image, strips);
+        worker.convolve(task / per_image,
+                        {own.begin * kStripPixels, std::min(own.end * kStripPixels, sizes.pixels)});
       };
     });
   });
