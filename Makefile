@@ -4,6 +4,7 @@ VENV := $(CURDIR)/.venv
 IN_VENV := PATH="$(VENV)/bin:$$PATH"
 NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
 MEASURE := $(IN_VENV) python -m benchmarks --device cpu --out benchmarks/results/cpu.json
+AVX2 := ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
 OPERATORS := deform_conv2d ms_deform_attn dual_axial_attention channel_attention
 
 .PHONY: run test test-readme test-installs test-platforms test-versions lint typecheck format
@@ -59,9 +60,12 @@ wheel: .venv/installed
 	$(IN_VENV) auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 
 benchmark: build
-	$(MEASURE)
-	$(MEASURE) $(OPERATORS) --only-random --random 9
-	$(MEASURE) $(OPERATORS) modules parts --only-random --threads 1
+	$(MEASURE) $(OPERATORS) tower modules parts pipeline
+	$(MEASURE) detectors drop_in --match '^(?!.*deployed)'
+	$(MEASURE) detectors --match deployed --random 0 --compiled
+	$(MEASURE) deform_conv2d --match pyramid --random 0 --dtype bfloat16
+	$(AVX2) $(MEASURE) $(OPERATORS) tower
+	$(AVX2) $(MEASURE) detectors --match 'GFL|deployed' --random 0
 	$(IN_VENV) python -m benchmarks.document
 
 # Needs a CUDA toolkit and no card. ARGS can name workloads, --out and --budget.

@@ -13,8 +13,8 @@ from benchmarks.harness.ceilings import measure_ceilings
 from benchmarks.harness.measurement import MismatchError
 from benchmarks.harness.precompile import our_passes, precompile
 from benchmarks.report import chart, tables
+from benchmarks.report.goals import goals_for
 from benchmarks.suites import SUITES, Selection
-from unihead_ops._backends.libraries import INSTRUCTION_SETS
 from unihead_ops._measure import machine
 
 
@@ -71,13 +71,12 @@ def main(argv: list[str] | None = None) -> int:
     run = {"machine": info, "dtype": dtype, "image_size": list(settings.image_size)}
     selection = Selection(options.suites or [*SUITES], settings, options.only_random, options.match)
     precompile(partial(our_passes, selection), options.precompile)
+    goals = goals_for(info, dtype)
     run |= {
         "ceilings": measure_ceilings(settings),
-        "judged": dtype == usual_type
+        "judged": bool(goals)
         and settings.image_size == Settings.image_size
-        and (
-            settings.on_gpu or (on_all_threads and info["instruction_set"] == INSTRUCTION_SETS[0])
-        ),
+        and (settings.on_gpu or on_all_threads),
     }
     title, failures = tables.title(run), []
     store.update(options.out, "runs", title, run | {"rows": []})
@@ -102,7 +101,7 @@ def main(argv: list[str] | None = None) -> int:
     print("\n" + tables.section(results))
     if any(row["standard"] for row in results["rows"]):
         if results["judged"]:
-            print("### Goals", tables.goal_table(device.type, results["rows"]), sep="\n\n")
+            print("### Goals", tables.goal_table(goals, results["rows"]), sep="\n\n")
         chart.draw(results, options.out.with_suffix(".png"))
     for failure in failures:
         print(failure, file=sys.stderr)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks.harness import store
 from benchmarks.report import chart, gpu_check, headline, host, tables
+from benchmarks.report.goals import GOALS, goals_for
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 README = PAGE.parent.with_name("README.md")
@@ -43,9 +44,8 @@ def _goals() -> Iterator[str]:
     for title in dict.fromkeys(map(tables.title, judged)):
         runs = [run for run in judged if tables.title(run) == title]
         yield f"### On {title}"
-        yield tables.goal_table(
-            runs[0]["machine"]["device"], [x for run in runs for x in run["rows"]]
-        )
+        goals = goals_for(runs[0]["machine"], runs[0]["dtype"])
+        yield tables.goal_table(goals, [row for run in runs for row in run["rows"]])
     if rows := [row for path in _files() for row in store.read(path)["host"].values()]:
         yield "### For the host"
         for description in dict.fromkeys(map(host.description, rows)):
@@ -53,7 +53,7 @@ def _goals() -> Iterator[str]:
             yield host.table(row for row in rows if host.description(row) == description)
     if all(run["machine"]["device"] == "cpu" for run in judged):
         yield "### On an H100, in half precision"
-        yield tables.goal_table("cuda", [])
+        yield tables.goal_table(GOALS["cuda"], [])
 
 
 def _measurements(path: Path) -> Iterator[str]:
@@ -66,9 +66,9 @@ def _measurements(path: Path) -> Iterator[str]:
 
 
 def readme() -> str:
-    on_cpu = next(run for run in committed_runs() if run["machine"]["device"] == "cpu")
     old_table = re.escape(tables.table(headline.HEADER, [])) + r"(\n\|.*)*"
-    return re.sub(old_table, headline.headline_table(on_cpu), README.read_text(encoding="utf-8"))
+    new_table = headline.headline_table(committed_runs())
+    return re.sub(old_table, new_table, README.read_text(encoding="utf-8"))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ BOTH = FORWARD + BACKWARD
 ANY_PEER = ()
 ATTENTION_KERNELS = ("deformops triton", "deformops cuda", "original kernel", "FlashDeformAttn")
 EAGER_ATTENTION = ("eager", "grid_sample")
+PLAIN = ("plain convolution",)
 EAGER_TOWER = ("eager + torchvision",)
 
 
@@ -45,6 +46,32 @@ def best_peer(
     return min(costs, default=None)
 
 
+def _on_any_cpu(*, dual_axial: float, tower: float) -> list[Goal]:
+    return [
+        Goal("deformable convolution", FORWARD, 0.8, PLAIN),
+        Goal("deformable convolution", BACKWARD, 10, ("torchvision",)),
+        Goal("deformable convolution, other layers", FORWARD, 0.65, PLAIN),
+        Goal("deformable convolution, other layers", BACKWARD, 0.5, PLAIN),
+        Goal("deformable attention, encoder", FORWARD, 40, ("grid_sample",)),
+        Goal("deformable attention, encoder", BACKWARD, 25, ("grid_sample",)),
+        Goal("dual-axial attention", BOTH, dual_axial, ("SDPA",)),
+        Goal("channel attention", BOTH, 3, ("eager",)),
+        Goal("UniHead tower", BOTH, tower, EAGER_TOWER),
+        Goal("GFL-UniHead", STEP, 1, ("plain head",)),
+        Goal("GFL-UniHead, deployed", FORWARD, 1.5),
+        Goal("TSST, deployed", FORWARD, 2),
+    ]
+
+
+def goals_for(machine: Mapping[str, Any], dtype: str) -> list[Goal]:
+    """There are none for other types and instruction sets."""
+    if machine["device"] == "cuda":
+        return GOALS["cuda"] if dtype == "float16" else []
+    if dtype == "bfloat16" and machine["instruction_set"] == "avx512":
+        return GOALS["bfloat16"]
+    return GOALS.get(machine["instruction_set"], []) if dtype == "float32" else []
+
+
 GOALS = {
     "cuda": [
         Goal("deformable convolution", BOTH, 4),
@@ -61,19 +88,13 @@ GOALS = {
         Goal("TSST", STEP, 2, ("eager + grid_sample",)),
         Goal("TSST", STEP, 1.3),
     ],
-    "cpu": [
-        Goal("deformable convolution", FORWARD, 0.8, ("plain convolution",)),
-        Goal("deformable convolution", BACKWARD, 10, ("torchvision",)),
-        Goal("deformable attention, encoder", FORWARD, 20, ("grid_sample",)),
-        Goal("deformable attention, encoder", BACKWARD, 15, ("grid_sample",)),
-        Goal("dual-axial attention", BOTH, 3),
-        Goal("channel attention", BOTH, 2),
-        Goal("UniHead tower", BOTH, 2.5, EAGER_TOWER),
+    "bfloat16": [Goal("deformable convolution", BOTH, 0.7, PLAIN)],
+    "avx2": _on_any_cpu(dual_axial=2.5, tower=3),
+    "avx512": [
+        *_on_any_cpu(dual_axial=4, tower=4),
         Goal("UniHead tower", BACKWARD, 2, EAGER_TOWER, "peak_bytes"),
-        Goal("GFL-UniHead", FORWARD + STEP, 1, ("plain head",)),
+        Goal("GFL-UniHead", FORWARD, 1, ("plain head",)),
         Goal("TSST", FORWARD + STEP, 2, ("eager + grid_sample",)),
-        Goal("GFL-UniHead, deployed", FORWARD, 1.5),
-        Goal("TSST, deployed", FORWARD, 2),
         Goal("transformers Deformable DETR", FORWARD, 1.5),
         Goal("transformers RT-DETR", FORWARD, 1),
         Goal("transformers Mask2Former", FORWARD, 1),

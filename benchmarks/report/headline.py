@@ -1,31 +1,50 @@
-"""The README's table: a few speed-ups, each in its worst standard case."""
+"""The README's table: a few speed-ups, each from its worst standard case to its best."""
 
-from benchmarks.report.goals import BACKWARD, FORWARD, STEP, Goal
+from collections.abc import Sequence
+
+from benchmarks.report.goals import ANY_PEER, BACKWARD, FORWARD, STEP, Goal
 from benchmarks.report.tables import Results, table
 
-# A work, a contender, and what the README calls it.
+# A workload, what the README calls it, and the contender that users know.
 LINES = (
-    ("deformable convolution", "torchvision", "torchvision"),
-    ("deformable attention, encoder", "grid_sample", "the `grid_sample` form"),
-    ("deformable attention, encoder", "original kernel", "torch-ms-deform-attn"),
-    ("dual-axial attention", "SDPA", "`scaled_dot_product_attention`"),
-    ("channel attention", "eager", "eager PyTorch"),
-    ("UniHead tower", "eager + torchvision", "eager, with torchvision's convolution"),
-    ("TSST", "eager + grid_sample", "eager, with `grid_sample`"),
-    ("transformers Deformable DETR", "eager", "itself, before `accelerate`"),
+    ("deformable convolution", "deformable convolution, 256 channels", "torchvision"),
+    ("deformable convolution, other layers", "the same, on other models' layers", "torchvision"),
+    ("deformable attention, encoder", "deformable attention, encoder", "grid_sample"),
+    ("dual-axial attention", "dual-axial attention", "SDPA"),
+    ("channel attention", "channel attention", "eager"),
+    ("UniHead tower", "UniHead tower", "eager + torchvision"),
+    ("GFL-UniHead, deployed", "one prediction of GFL-UniHead", "ONNX Runtime"),
+    ("TSST, deployed", "one prediction of TSST", "ONNX Runtime"),
 )
-HEADER = ("work", "against", "forward", "with backward")
+HEADER = (
+    "workload",
+    "familiar peer",
+    "forward",
+    "with backward",
+    "fastest peer, forward",
+    "with backward",
+)
+_NAMES = {"original kernel": "torch-ms-deform-attn", "compiled": "`torch.compile`"}
 
 
-def headline_table(results: Results) -> str:
-    def worst(work: str, peer: str, passes: tuple[str, ...]) -> str:
-        ratios = [ratio for ratio, _ in Goal(work, passes, 1, (peer,)).ratios(results["rows"])]
-        return f"{min(ratios):.{0 if min(ratios) >= 10 else 1}f}×" if ratios else "–"
+def headline_table(runs: Sequence[Results]) -> str:
+    """Over the float32 runs on a CPU, whatever their instruction sets."""
+    rows = [
+        row
+        for run in runs
+        if run["judged"] and (run["machine"]["device"], run["dtype"]) == ("cpu", "float32")
+        for row in run["rows"]
+    ]
 
-    return table(
-        HEADER,
-        (
-            [work, name, worst(work, peer, FORWARD), worst(work, peer, BACKWARD + STEP)]
-            for work, peer, name in LINES
-        ),
-    )
+    def cell(work: str, passes: tuple[str, ...], against: tuple[str, ...]) -> str:
+        if not (found := sorted(Goal(work, passes, 1, against).ratios(rows))):
+            return "–"
+        ends = (f"{x:.{0 if x >= 9.95 else 1}f}" for x, _ in (found[0], found[-1]))
+        peers = ", ".join(dict.fromkeys(_NAMES.get(name, name) for _, name in found))
+        return "–".join(dict.fromkeys(ends)) + ("×" if against else f"× {peers}")
+
+    def line(work: str, title: str, familiar: str) -> list[str]:
+        kinds, passes = ((familiar,), ANY_PEER), (FORWARD, BACKWARD + STEP)
+        return [title, familiar, *(cell(work, x, against) for against in kinds for x in passes)]
+
+    return table(HEADER, (line(*entry) for entry in LINES))

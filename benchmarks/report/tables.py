@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.harness import OURS
-from benchmarks.report.goals import GOALS, Row, best_peer
+from benchmarks.report.goals import Goal, Row, best_peer
 
 Results = dict[str, Any]
 WORST_CASES = 10
@@ -49,10 +49,10 @@ def progress(row: Row) -> str:
     return f"{line}, {found[0]:.2f}× {found[1]}" if (found := best_peer(row)) else line
 
 
-def goal_table(device: str, rows: Sequence[Row]) -> str:
+def goal_table(goals: Sequence[Goal], rows: Sequence[Row]) -> str:
     """A goal holds only if it holds in every standard case."""
     lines = []
-    for goal in GOALS[device]:
+    for goal in goals:
         for pass_name in goal.passes:
             found = sorted(replace(goal, passes=(pass_name,)).ratios(rows))
             outcome = verdict(found[0][0] >= goal.ratio) if found else "unmeasured"

@@ -1,6 +1,7 @@
 """Whole detectors: prediction, and a training step with its losses and AdamW."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib import import_module
@@ -74,14 +75,21 @@ def _deployed(settings: Settings, title: str, name: str) -> Benchmark:
 
     def exported(module: str, load: Callable[[bytes, runtimes.Feeds], runtimes.Run]) -> Contender:
         import_module(module)  # An absent runtime is not worth an export.
+        if (
+            module == "openvino"
+            and "ONEDNN_MAX_CPU_ISA" in os.environ
+            and isinstance(model(), TSST)
+        ):
+            raise RuntimeError("2026.5 crashes on this graph while only its oneDNN is held back")
         run = load(graph(), {"image": image.numpy()})
         return Contender(lambda: [_best(run()[1])])
 
     def compiled() -> Contender:
         from torch._inductor import config as inductor_config
 
+        torch.compiler.reset()  # Earlier graphs would count towards the recompile limit.
         # With frozen weights, Inductor folds BatchNorm and packs them for oneDNN.
-        detect = torch.compile(copy.deepcopy(model()).detect)
+        detect = torch.compile(copy.deepcopy(model()).detect, dynamic=False)
 
         def run() -> list[Tensor]:
             with assemblies.eager()(), inductor_config.patch(freezing=True):

@@ -1,6 +1,7 @@
 """The four operators, called through their public functions once for each level."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -38,19 +39,36 @@ def deform_conv2d(settings: Settings) -> Iterator[Benchmark]:
         if settings.on_gpu or offsets == "local":
             yield convolution(settings, f"pyramid, {case}", shapes, **options)
 
+    for model, options in sizes.OTHER_LAYERS.items():
+        benchmark = convolution(settings, model, shapes[:1], **options)
+        yield replace(benchmark, work=f"{benchmark.work}, other layers")
+
     for draw in draws(settings):
-        options = sizes.draw_convolution(draw) | {"offsets": draw.choice(OFFSETS)}
-        batch, shape = draw_map(draw, settings, options["channels"])
-        yield convolution(settings, label(batch, shape, options), [shape], batch, **options)
+        yield random_convolution(draw, settings)
+
+
+def random_convolution(
+    draw: sizes.Draw, settings: Settings, ours: peers.Operator = unihead_ops.deform_conv2d
+) -> Benchmark:
+    options = sizes.draw_convolution(draw)
+    options["offsets"] = draw.choice(OFFSETS)
+    batch, shape = draw_map(draw, settings, options["channels"])
+    options["offset_groups"] = math.gcd(draw.choice([1, 1, 4, 16]), options["channels"])
+    return convolution(settings, label(batch, shape, options), [shape], batch, ours, **options)
 
 
 def convolution(
-    settings: Settings, case: str, shapes: Sequence[Shape], batch: int | None = None, **options: Any
+    settings: Settings,
+    case: str,
+    shapes: Sequence[Shape],
+    batch: int | None = None,
+    ours: peers.Operator = unihead_ops.deform_conv2d,
+    **options: Any,
 ) -> Benchmark:
     levels = [settings.inputs(batch).deform_conv2d(shape, **options) for shape in shapes]
     narrow = [_in_one_type(arguments, settings.dtype) for arguments in levels]
     contenders: Builders = {
-        OURS: partial(_per_level, unihead_ops.deform_conv2d, levels),
+        OURS: partial(_per_level, ours, levels),
         "eager": partial(_per_level, reference.deform_conv2d, levels),
         "plain convolution": partial(_per_level, peers.plain_convolution, levels, is_peer=False),
     }

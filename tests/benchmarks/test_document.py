@@ -11,8 +11,25 @@ def test_the_pages_show_the_committed_results():
 
 
 def test_the_readme_shows_the_committed_results():
-    (on_cpu, *_) = (run for run in document.committed_runs() if run["machine"]["device"] == "cpu")
-    assert headline.headline_table(on_cpu) in document.README.read_text(encoding="utf-8")
+    table = headline.headline_table(document.committed_runs())
+    assert table in document.README.read_text(encoding="utf-8")
+
+
+def test_the_readme_spans_instruction_sets_and_names_the_fastest_peer():
+    def run(dtype, **seconds):
+        contenders = {name: {"seconds": x, "peer": True} for name, x in seconds.items()}
+        contenders[OURS] = {"seconds": 1, "peer": False}
+        row = {"work": "deformable convolution", "pass": "forward", "standard": True}
+        rows = [row | {"contenders": contenders}]
+        return {"machine": {"device": "cpu"}, "dtype": dtype, "judged": True, "rows": rows}
+
+    runs = [
+        run("float32", torchvision=12, OpenVINO=1.5),
+        run("float32", torchvision=6, OpenVINO=2),
+        run("bfloat16", torchvision=99),
+    ]
+    line = "| torchvision | 6.0–12× | – | 1.5–2.0× OpenVINO | – |"
+    assert line in headline.headline_table(runs)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import torch
 from benchmarks.__main__ import main, use_threads
 from benchmarks.harness import OURS, Benchmark, Contender, Settings, measure, store
 from benchmarks.report import tables
+from benchmarks.report.goals import GOALS
 from benchmarks.suites import OPERATORS, Selection
 
 SETTINGS = Settings(torch.device("cpu"), torch.float32, budget=0)
@@ -86,9 +87,9 @@ def test_a_goal_is_judged_by_its_worst_case_and_needs_a_peer():
             "contenders": contenders,
         }
 
-    table = tables.goal_table("cpu", [row(1.5), row(3)])
-    assert "| channel attention | forward | eager | 2× | 1.50× to 3.00× | **missed** |" in table
-    assert "| channel attention | forward+backward | any peer | 2× | – | unmeasured |" in table
+    table = tables.goal_table(GOALS["avx2"], [row(1.5), row(3)])
+    assert "| channel attention | forward | eager | 3× | 1.50× to 3.00× | **missed** |" in table
+    assert "| channel attention | forward+backward | eager | 3× | – | unmeasured |" in table
 
 
 def test_suites_run_and_their_peers_agree(tmp_path):

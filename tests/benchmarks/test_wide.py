@@ -39,7 +39,7 @@ def works_of(suite, match=""):
 
 @pytest.mark.filterwarnings("ignore:You'd better set embed_dim")
 def test_modules():
-    assert len(works_of(modules)) == 17
+    assert len(works_of(modules)) == 24
 
 
 def test_parts():
@@ -47,7 +47,7 @@ def test_parts():
 
 
 def test_data_and_start_up():
-    assert len(works_of(pipeline, f"(?!{COMMANDS})")) == 5
+    assert len(works_of(pipeline, f"(?!{COMMANDS})")) == 10
 
 
 @pytest.mark.slow

@@ -28,6 +28,19 @@ def attention(settings: Settings) -> Iterator[Benchmark]:
         yield from _race(settings, case.label, module, arguments, assemblies.attention_peers())
 
 
+def samplers(settings: Settings) -> Iterator[Benchmark]:
+    for kind in (ours.DCNv3, ours.DCNv4):
+        for draw in sizes.draws(settings, kind.__name__):
+            groups = draw.choice([2, 4, 10, 20])
+            batch, shape = sizes.draw_map(draw, settings, 16 * groups)
+            x = settings.inputs(batch).normal(batch, *shape, 16 * groups).detach()
+            arguments: list[Any] = [x] if kind is ours.DCNv3 else [x.flatten(1, 2), shape]
+            arguments[0].requires_grad_()
+            module = layers.with_lively_weights(kind(16 * groups, group=groups))
+            case = sizes.label(batch, shape, {"groups": groups})
+            yield from _race(settings, case, module.to(settings.device), arguments, {})
+
+
 def transformers(settings: Settings) -> Iterator[Benchmark]:
     for kind, streams in ((ours.DualAxialTransformer, 1), (ours.CrossTaskTransformer, 2)):
         for draw in sizes.draws(settings, kind.__name__):

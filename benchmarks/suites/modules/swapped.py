@@ -2,14 +2,12 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torchvision
-from torch import Tensor, nn
+from torch import nn
 from transformers.models.d_fine import modeling_d_fine
 from transformers.models.deformable_detr import modeling_deformable_detr
 from transformers.models.mask2former import modeling_mask2former
@@ -18,10 +16,8 @@ from transformers.models.rt_detr_v2 import modeling_rt_detr_v2
 
 from benchmarks.harness import OURS, Benchmark, Settings, layers, peers, sizes
 from benchmarks.harness.inputs import Arguments
-from benchmarks.suites import operators
 from benchmarks.suites.modules.cases import Attention, Convolution
 from unihead_ops import accelerate
-from unihead_ops.compat import deformable_detr
 
 peers.prepare_mmcv()
 import mmcv.ops  # noqa: E402
@@ -133,29 +129,3 @@ def _keywords(case: Attention, one_reference: bool = False) -> Arguments:
         "spatial_shapes": case.table,
         "spatial_shapes_list": case.shapes,
     }
-
-
-class _OnOurExtension(torch.autograd.Function):
-    """How Deformable DETR's repository, and its many copies, call their compiled extension."""
-
-    @staticmethod
-    def forward(ctx: Any, *tensors: Any) -> Tensor:
-        ctx.save_for_backward(*tensors)
-        return deformable_detr.ms_deform_attn_forward(*tensors)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arguments: list[Any] = [*ctx.saved_tensors, grad]
-        value, locations, weights = deformable_detr.ms_deform_attn_backward(*arguments)
-        return value, None, None, locations, weights
-
-
-def extension(settings: Settings) -> Iterator[Benchmark]:
-    """Deformable DETR's own module stays as it is, and `install` replaces the kernel below it."""
-
-    def attend(**arguments: Tensor) -> Tensor:
-        return _OnOurExtension.apply(*arguments.values())
-
-    work = "install, Deformable DETR extension"
-    for draw in sizes.draws(settings, work):
-        yield replace(operators.random_attention(draw, settings, attend), work=work)

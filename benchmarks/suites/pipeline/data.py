@@ -36,7 +36,7 @@ def opening(settings: Settings, folder: Path) -> Iterator[Benchmark]:
     for index, draw in enumerate(sizes.draws(settings, "opening")):
         count = _draw_count(draw, settings, MOST_OPENED)
         split = SyntheticSplit(folder / str(index), count, COCO_SHAPE)
-        yield _benchmark("opening annotations", sizes.label(count, COCO_SHAPE), forwards(split))
+        yield race("opening annotations", sizes.label(count, COCO_SHAPE), forwards(split))
 
 
 def loading(settings: Settings, folder: Path) -> Iterator[Benchmark]:
@@ -63,7 +63,7 @@ def loading(settings: Settings, folder: Path) -> Iterator[Benchmark]:
             draw.choice([False, True]),
         )
         case = sizes.label(LOADED, shape, {"masks": masks})
-        yield _benchmark("loading images", case, forwards(split, masks))
+        yield race("loading images", case, forwards(split, masks))
 
 
 def scoring(settings: Settings, folder: Path) -> Iterator[Benchmark]:
@@ -88,9 +88,7 @@ def scoring(settings: Settings, folder: Path) -> Iterator[Benchmark]:
     for index, draw in enumerate(sizes.draws(settings, "scoring")):
         count, kind = _draw_count(draw, settings, MOST_SCORED), draw.choice(KINDS)
         split = SyntheticSplit(folder / str(index), count, COCO_SHAPE)
-        yield _benchmark(
-            "scoring", f"{sizes.label(count, COCO_SHAPE)}, {kind}", forwards(split, kind)
-        )
+        yield race("scoring", f"{sizes.label(count, COCO_SHAPE)}, {kind}", forwards(split, kind))
 
 
 def _draw_count(draw: sizes.Draw, settings: Settings, most: int) -> int:
@@ -99,7 +97,9 @@ def _draw_count(draw: sizes.Draw, settings: Settings, most: int) -> int:
     return max(2, round(most * scale / draw.between(1, 30)))
 
 
-def _benchmark(work: str, case: str, forwards: Forwards) -> Benchmark:
+def race(work: str, case: str, forwards: Forwards) -> Benchmark:
+    """The first peer is the oracle."""
+
     def contender(forward: Callable[[], list[Any]]) -> Contender:
         def quietly() -> list[torch.Tensor]:
             with redirect_stdout(io.StringIO()):  # pycocotools prints its progress.

@@ -1,9 +1,11 @@
-"""Writes a COCO data set of random objects, and a results file for it."""
+"""Writes a data set of random objects, a results file for it, and a video."""
 
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 import torch
 from PIL import Image
@@ -29,7 +31,7 @@ class SyntheticSplit:
         for folder in (self.images, self.annotations.parent):
             folder.mkdir(parents=True, exist_ok=True)
         files = [self.images / f"{index:06}.jpg" for index in range(count)]
-        _photograph(shape).save(files[0], quality=90)
+        photograph(shape).save(files[0], quality=90)
         for file in files[1:]:
             file.hardlink_to(files[0])
 
@@ -64,6 +66,44 @@ class SyntheticSplit:
             for row, label in enumerate(target["labels"].tolist())
         ]
 
+    def _labelled_images(self) -> Iterator[tuple[Path, list[Entry]]]:
+        for index, file in enumerate(sorted(self.images.iterdir())):
+            yield file, self._objects[index * OBJECTS_PER_IMAGE : (index + 1) * OBJECTS_PER_IMAGE]
+
+    def write_voc(self, root: Path) -> None:
+        """The same objects, in Pascal VOC's layout."""
+        height, width = self.shape
+        for folder in ("JPEGImages", "Annotations", "ImageSets/Main"):
+            (root / folder).mkdir(parents=True)
+        stems = []
+        for file, entries in self._labelled_images():
+            (root / "JPEGImages" / file.name).hardlink_to(file)
+            objects = "".join(
+                f"<object><name>class {entry['category_id']}</name><bndbox>"
+                + "".join(f"<{side}>{x}</{side}>" for side, x in _voc_box(*entry["bbox"]).items())
+                + "</bndbox></object>"
+                for entry in entries
+            )
+            size = f"<size><width>{width}</width><height>{height}</height></size>"
+            text = f"<annotation><filename>{file.name}</filename>{size}{objects}</annotation>"
+            (root / "Annotations" / f"{file.stem}.xml").write_text(text)
+            stems.append(file.stem)
+        (root / "ImageSets/Main/val.txt").write_text("\n".join(stems))
+
+    def write_yolo(self, root: Path) -> None:
+        """The same objects, in YOLO's layout."""
+        scale = np.tile(self.shape[::-1], 2)
+        for folder in ("images/val", "labels/val"):
+            (root / folder).mkdir(parents=True)
+        for file, entries in self._labelled_images():
+            (root / "images/val" / file.name).hardlink_to(file)
+            boxes = np.array([entry["bbox"] for entry in entries])
+            boxes[:, :2] += boxes[:, 2:] / 2
+            rows = np.column_stack([[entry["category_id"] - 1 for entry in entries], boxes / scale])
+            np.savetxt(root / "labels/val" / f"{file.stem}.txt", rows, ["%d", *["%.6f"] * 4])
+        names = [f"class {n}" for n in range(1, CLASSES + 1)]
+        (root / "data.yaml").write_text(f"val: images/val\nnames: {json.dumps(names)}\n")
+
     def write_results(self, with_masks: bool) -> Path:
         """Every second object is found, among many false detections."""
         images = len(self._objects) // OBJECTS_PER_IMAGE
@@ -82,7 +122,23 @@ class SyntheticSplit:
         return path
 
 
-def _photograph(shape: Shape) -> Image.Image:
+def _voc_box(x: float, y: float, width: float, height: float) -> dict[str, int]:
+    corners = map(round, (x + 1, y + 1, x + width, y + height))
+    return dict(zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True))
+
+
+def write_video(path: Path, frames: Iterable[Image.Image]) -> None:
+    """H.264, as `unihead predict` writes it. The sides must be even."""
+    with av.open(path, "w") as container:
+        stream: Any = container.add_stream("h264", 25, {"preset": "veryfast"})
+        for frame in frames:
+            if not stream.codec_context.is_open:
+                stream.codec_context.width, stream.codec_context.height = frame.size
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode(None))
+
+
+def photograph(shape: Shape) -> Image.Image:
     """Enlarged noise, which compresses about as well as a photograph does."""
     noise = torch.randint(256, (shape[0] // 8, shape[1] // 8, 3), dtype=torch.uint8)
     return Image.fromarray(noise.numpy()).resize(shape[::-1])
