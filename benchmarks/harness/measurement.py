@@ -1,6 +1,7 @@
 """Checks the contenders of one benchmark against each other, and then times them."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -188,9 +189,20 @@ def warm_up(contender: Contender, pass_name: Pass) -> tuple[Sequence[Tensor], cl
 
 
 def _flops(step: clocks.Step) -> int:
-    with FlopCounterMode(display=False) as counter:
+    """The counter's hooks make fused modules take their plain form, so those are what it counts."""
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         step()
     return int(counter.get_total_flops())
+
+
+def _convolution_backward_flops(
+    grad_output: torch.Size, input: torch.Size, weight: torch.Size, *options: Any, **_: Any
+) -> int:
+    """PyTorch's own formula counts a grouped convolution's weight gradient as if it were dense."""
+    is_transposed, needs = options[4], options[7]
+    outputs = math.prod(input if is_transposed else grad_output)
+    return 2 * outputs * math.prod(weight[1:]) * sum(needs[:2])
 
 
 def _captured(steps: Mapping[str, clocks.Step]) -> dict[str, clocks.Step]:

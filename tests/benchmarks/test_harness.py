@@ -74,6 +74,13 @@ def test_a_peer_that_does_not_install_is_listed():
         assert list(row["contenders"]) == [OURS, "eager"]
 
 
+def test_a_depthwise_convolutions_backward_pass_counts_twice_its_forward():
+    x, weight = (torch.ones(shape, requires_grad=True) for shape in ((1, 8, 7, 7), (8, 1, 3, 3)))
+    contender = Contender(lambda: [torch.conv2d(x, weight, groups=8)], [x, weight])
+    rows = measure(Benchmark("work", "case", {OURS: lambda: contender}, OURS), SETTINGS)
+    assert [row["flops"] for row in rows] == [2 * 8 * 25 * 9, 3 * 2 * 8 * 25 * 9]
+
+
 def test_a_goal_is_judged_by_its_worst_case_and_needs_a_peer():
     def row(seconds):
         contenders = {
