@@ -41,12 +41,19 @@ class _TimingBackend(Backend):
             self.loops[kernel] += loops
 
 
-def parallel_loops(step: Step, threads: int) -> dict[str, list[Loop]]:
-    """Those of each kernel that `step` launches."""
-    backend = _TimingBackend(cpu_backends()[0].name, False, threads)
-    with unihead_ops.use_backend(backend):
-        step()
-    return backend.loops
+def parallel_loops(step: Step, threads: int, runs: int = 4) -> dict[str, list[Loop]]:
+    """Those of each kernel that `step` launches, with each task's least time over the runs."""
+    backends = [_TimingBackend(cpu_backends()[0].name, False, threads) for _ in range(runs)]
+    for backend in backends:
+        with unihead_ops.use_backend(backend):
+            step()
+    return {
+        kernel: [
+            [min(times) for times in zip(*repeats, strict=True)]
+            for repeats in zip(*(backend.loops[kernel] for backend in backends), strict=True)
+        ]
+        for kernel in backends[0].loops
+    }
 
 
 def finish_time(loop: Loop, threads: int) -> float:
@@ -86,10 +93,7 @@ def _both_passes(outputs: list[Tensor], inputs: list[Tensor]) -> object:
 
 
 def _lines(name: str, step: Step, threads: int) -> Iterator[list[str]]:
-    runs = [parallel_loops(step, threads) for _ in range(4)]
-    for kernel in runs[0]:
-        each_run = zip(*(run[kernel] for run in runs), strict=True)
-        loops = [[*map(min, *repeats)] for repeats in each_run]
+    for kernel, loops in parallel_loops(step, threads).items():
         total = sum(map(sum, loops))
         speed_up = total / sum(finish_time(loop, threads) for loop in loops)
         tasks = len(max(loops, key=sum))

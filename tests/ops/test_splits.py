@@ -15,7 +15,7 @@ WORKLOADS = dict(splits.workloads())
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_one_image_gives_each_thread_a_task(name):
-    kernels = splits.parallel_loops(WORKLOADS[name](), THREADS)
+    kernels = splits.parallel_loops(WORKLOADS[name](), THREADS, runs=2 if name == "tower" else 4)
     assert len(kernels.keys() - UNSPLIT) >= 2
     for kernel in kernels.keys() - UNSPLIT:
         longest = max(kernels[kernel], key=sum)
