@@ -89,7 +89,7 @@ def new_maps(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = Non
 def window_count(layer: Any, size: int, axis: int) -> int:
     """The length of a convolution's or a pooling's output along an axis."""
     kernel, stride, padding, dilation = (
-        x if isinstance(x, int) else x[axis]
+        x if isinstance(x, int) else x[axis % len(x)]  # One number serves both axes.
         for x in (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
     )
     return (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1

@@ -136,6 +136,7 @@ def test_a_changed_block_runs_as_it_is(change):
     [
         nn.MaxPool2d((2, 3), dilation=(2, 1)),
         nn.MaxPool2d(3, 2, ceil_mode=True),
+        nn.MaxPool2d((3,), (2,)),
         nn.AvgPool2d(3, 2, 1),
     ],
     ids=str,
